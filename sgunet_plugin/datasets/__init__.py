@@ -1,0 +1,1 @@
+"""Datasets in nnU-Net's raw layout: reading, checking and making them."""

@@ -1,0 +1,1 @@
+"""Volumes, their geometry and their file formats. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""Reading and writing volumes by their file name. Each format's library loads only when it is needed."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.files import atomic_output
+from sgunet_plugin.imaging.volume import Volume
+
+SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+MAX_LABEL = np.iinfo(np.uint16).max
+
+
+def volume_suffix(path: Path) -> str | None:
+    return next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
+
+
+def volume_stem(path: Path) -> str:
+    """The name without its format's suffix; other dots stay."""
+    return path.name[: -len(checked_suffix(path))]
+
+
+def checked_suffix(path: Path) -> str:
+    suffix = volume_suffix(path)
+    if suffix is None:
+        raise InputError(f"{path}: unknown format; the name must end in one of {', '.join(SUFFIXES)}")
+    return suffix
+
+
+def list_volumes(folder: Path) -> list[Path]:
+    """The volume files directly in a folder, less hidden ones such as macOS's `._*`."""
+    return sorted(p for p in folder.iterdir() if volume_suffix(p) and not p.name.startswith(".") and not p.is_dir())
+
+
+def read_volume(path: Path) -> Volume:
+    with blaming(path):
+        if not path.exists():
+            raise InputError("no such file; check the path")
+        if checked_suffix(path).startswith(".nii"):
+            from sgunet_plugin.imaging.nifti import read_nifti
+
+            return read_nifti(path)
+        from sgunet_plugin.imaging.itk import read_itk
+
+        return read_itk(path)
+
+
+def read_mask(path: Path) -> Volume:
+    """A label map, as unsigned integers whatever type it was stored in."""
+    mask = read_volume(path)
+    unscaled = (mask.slope, mask.intercept) == (1, 0)
+    if unscaled and mask.voxels.dtype == np.uint8:
+        return mask
+    values = mask.voxels if unscaled else mask.values()
+    low, high = values.min(), values.max()
+    fractional = values.dtype.kind == "f"
+    if not -0.01 < low <= high <= MAX_LABEL or (fractional and any(abs(p - p.round()).max() > 0.01 for p in values)):
+        raise InputError(f"{path}: its values, {low:g} to {high:g}, are not whole label numbers; give a label map")
+    labels = (values.round() if fractional else values).astype(np.min_scalar_type(round(high)))
+    return replace(mask, voxels=labels, slope=1.0, intercept=0.0)
+
+
+def write_volume(volume: Volume, path: Path) -> None:
+    suffix = checked_suffix(path)
+    with atomic_output(path, f"volume{suffix}") as partial:
+        if suffix.startswith(".nii"):
+            from sgunet_plugin.imaging.nifti import write_nifti
+
+            write_nifti(volume, partial)
+        else:
+            from sgunet_plugin.imaging.itk import write_itk
+
+            write_itk(volume, partial)

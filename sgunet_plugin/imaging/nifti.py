@@ -1,0 +1,145 @@
+"""NIfTI through nibabel's headers and ISA-L's gzip, which is several times faster than zlib's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import nibabel as nib
+import numpy as np
+from isal import igzip, isal_zlib
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.organs import colour
+from sgunet_plugin.imaging.volume import REVERSE_AXES, Grid, Volume, by, check_size
+
+CHUNK_BYTES = 1 << 20
+MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's unit code: metres and micrometres
+GEOMETRY_FIELDS = (
+    *("pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d"),
+    *("qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z"),
+)
+
+
+def read_nifti(path: Path) -> Volume:
+    try:
+        with _open(path, "rb") as file:
+            header = _read_header(file)
+            grid = _grid(header)
+            voxels = np.empty(grid.shape, header.get_data_dtype())
+            file.seek(max(header.get_data_offset(), header.single_vox_offset))
+            _fill(voxels, file)
+            file.read(CHUNK_BYTES)  # gzip compares its checksum only on reaching the end
+            slope, intercept = header.get_slope_inter()
+    except InputError:
+        raise
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error, nib.spatialimages.HeaderDataError,
+            nib.wrapstruct.WrapStructError, KeyError, ValueError) as error:  # fmt: skip
+        raise InputError(f"it is truncated, corrupt or not NIfTI ({error}); copy or export it again") from None
+    return Volume(voxels, grid, slope or 1.0, intercept or 0.0, header, names=_read_names(header))
+
+
+def write_nifti(volume: Volume, path: Path) -> None:
+    with _open(path, "wb") as file:
+        header = _new_header(volume)
+        header.write_to(file)
+        file.write(bytes(header.get_data_offset() - file.tell()))
+        for plane in volume.voxels:
+            file.write(np.ascontiguousarray(plane, header.get_data_dtype()).data)
+
+
+def from_nibabel(image: Any) -> Volume:
+    # An image's affine can be edited without its header; building it anew brings the two together.
+    kind = type(image) if isinstance(image, nib.Nifti1Pair) else nib.Nifti1Image
+    header = kind(image.dataobj, image.affine, image.header).header
+    grid = _grid(header)
+    return Volume(np.asanyarray(image.dataobj).T.reshape(grid.shape), grid, header=header, names=_read_names(header))
+
+
+def to_nibabel(volume: Volume) -> nib.Nifti1Image:
+    header = _new_header(volume)
+    kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
+    return kind(volume.voxels.T, header.get_best_affine(), header)
+
+
+def _open(path: Path, mode: str) -> Any:
+    if path.suffix.lower() == ".gz":
+        return igzip.IGzipFile(path, mode, compresslevel=1, mtime=0)
+    return path.open(mode)
+
+
+def _read_header(file: Any) -> nib.Nifti1Header:
+    start = file.read(nib.Nifti2Header.sizeof_hdr)
+    file.seek(0)
+    for kind in (nib.Nifti1Header, nib.Nifti2Header):
+        if kind.may_contain_header(start):
+            # nibabel's own check would quietly turn a spacing of zero into one.
+            header = kind.from_fileobj(file, check=False)
+            header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+            return header
+    raise EOFError("no header" if start else "the file is empty")
+
+
+def _grid(header: Any) -> Grid:
+    shape = check_size(header.get_data_shape())
+    if header.get_data_dtype().kind not in "iuf":
+        raise InputError(f"its voxels are {header.get_value_label('datatype')}; give a scan with one value per voxel")
+    if not np.all(np.abs(header["pixdim"][1:4]) > 0):
+        raise InputError(f"the voxel spacing is {by(header['pixdim'][1:4])} mm; correct the header")
+    if header["sform_code"] == 0 and header["qform_code"] == 0:
+        raise InputError("it has neither a qform nor an sform, so left and right are unknown; convert it again")
+    affine = header.get_best_affine()
+    affine[:3] *= MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+    return Grid(shape, affine @ REVERSE_AXES)
+
+
+def _fill(voxels: np.ndarray, file: Any) -> None:
+    buffer = voxels.reshape(-1).view(np.uint8).data
+    done = 0
+    while done < len(buffer):
+        count = file.readinto(buffer[done : done + CHUNK_BYTES])
+        if not count:
+            raise EOFError(f"{done:,} of {len(buffer):,} bytes of voxels")
+        done += count
+
+
+def _new_header(volume: Volume) -> nib.Nifti1Header:
+    """Only geometry is carried over from a scan's header, since its text fields may identify the patient."""
+    header = nib.Nifti2Header() if isinstance(volume.header, nib.Nifti2Header) else nib.Nifti1Header()
+    header.set_data_shape(volume.grid.shape[::-1])
+    header.set_data_dtype(volume.voxels.dtype.newbyteorder("="))
+    header.set_slope_inter(volume.slope, volume.intercept)
+    if isinstance(volume.header, nib.Nifti1Header):
+        for name in GEOMETRY_FIELDS:
+            header[name] = volume.header[name]
+    else:
+        header.set_sform(volume.grid.affine @ REVERSE_AXES, "scanner")
+        header.set_qform(volume.grid.affine @ REVERSE_AXES, "scanner")
+        header.set_xyzt_units("mm")
+    if volume.names:
+        header.set_intent("label")
+        header.extensions.append(nib.nifti1.Nifti1Extension("caret", _label_table(volume.names)))
+    return header
+
+
+def _label_table(names: Mapping[int, str]) -> bytes:
+    """Caret's label table, which Connectome Workbench and TotalSegmentator also use."""
+    root = ElementTree.Element("CaretExtension")
+    information = ElementTree.SubElement(root, "VolumeInformation", Index="0")
+    table = ElementTree.SubElement(information, "LabelTable")
+    for value, name in names.items():
+        red, green, blue = (f"{part / 255:.3f}" for part in colour(name, value))
+        ElementTree.SubElement(table, "Label", Key=str(value), Red=red, Green=green, Blue=blue, Alpha="1").text = name
+    ElementTree.SubElement(information, "VolumeType").text = "Label"
+    return ElementTree.tostring(root, encoding="utf-8")
+
+
+def _read_names(header: Any) -> dict[int, str]:
+    for extension in header.extensions:
+        if b"<CaretExtension" in extension.content[:200]:
+            try:
+                labels = ElementTree.fromstring(extension.content.strip(b"\0 \n")).iter("Label")
+                return {int(label.attrib["Key"]): label.text for label in labels if label.text}
+            except (ElementTree.ParseError, KeyError, ValueError):
+                break  # another program's damaged table does not make the voxels unusable
+    return {}

@@ -1,0 +1,109 @@
+"""A scan or mask in memory, and the grid that places it in the patient."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sgunet_plugin.errors import InputError
+
+MAX_VOXELS = 1_500_000_000
+#: Grids are the same if no voxel moves by more than this share of the finest spacing.
+SAME_GRID_VOXELS = 0.05
+#: Axes that span less than this share of a right-angled box are too close to parallel to be real.
+MIN_AXIS_INDEPENDENCE = 0.2
+
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+#: Multiplying an affine by this, on the right, turns (column, row, slice) indices into ours, and back.
+REVERSE_AXES = np.eye(4)[[2, 1, 0, 3]]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """`affine` takes an array index (slice, row, column) to RAS millimetres.
+
+    With uneven gaps, slice i lies at the fractional index `slice_positions[i]`, which rises from 0 to slices - 1.
+    """
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    slice_positions: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.affine).all() or self.spacing.min() <= 0:
+            raise InputError(f"the voxel spacing is {by(self.spacing[::-1])} mm; correct the header")
+        if self.voxel_ml * 1000 < MIN_AXIS_INDEPENDENCE * self.spacing.prod():
+            raise InputError("the header's axes are nearly parallel; correct its orientation")
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def extent(self) -> np.ndarray:
+        return self.spacing * self.shape
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    def positions(self, axis: int) -> np.ndarray:
+        """Where each voxel centre lies along `axis`, as a fractional index of the regular grid."""
+        if axis == 0 and self.slice_positions is not None:
+            return self.slice_positions
+        return np.arange(self.shape[axis], dtype=float)
+
+    def distance_to(self, other: "Grid") -> float:
+        """How far apart, in mm, the two grids put the same index, at worst."""
+        corners = np.array([[*(np.array(corner) * self.shape), 1] for corner in np.ndindex(2, 2, 2)])
+        return float(np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max())
+
+    def matches(self, other: "Grid") -> bool:
+        return (
+            self.shape == other.shape
+            and self.distance_to(other) <= SAME_GRID_VOXELS * self.spacing.min()
+            and np.allclose(self.positions(0), other.positions(0), atol=SAME_GRID_VOXELS)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Voxels as they were stored; the true value is `voxels * slope + intercept`.
+
+    `header` is whatever its reader's format needs to write a mask on exactly this grid.
+    `modality` is DICOM's, where known. `names` are a mask's label names by value.
+    """
+
+    voxels: np.ndarray
+    grid: Grid
+    slope: float = 1.0
+    intercept: float = 0.0
+    header: Any = None
+    modality: str | None = None
+    names: Mapping[int, str] = field(default_factory=dict)
+
+    def values(self, region: Any = ...) -> np.ndarray:
+        """True values, as a new float32 array."""
+        values = self.voxels[region].astype(np.float32)
+        if (self.slope, self.intercept) != (1, 0):
+            values *= self.slope
+            values += self.intercept
+        return values
+
+
+def check_size(size: Sequence[int]) -> tuple[int, ...]:
+    """The array shape for a header's (column, row, slice, …) size. Call it before allocating anything."""
+    if len(size) > 3 and math.prod(size[3:]) != 1:
+        raise InputError(f"it is {by(size)}, a time series or several channels; save one 3D volume from it")
+    if len(size) < 3 or min(size[:3]) < 2:
+        raise InputError(f"it is {by(size)} voxels, a single slice at most; give the whole 3D scan")
+    if math.prod(size) > MAX_VOXELS:
+        raise InputError(f"its header claims {by(size)} voxels, over the limit of {MAX_VOXELS:,}; crop or split it")
+    return tuple(size[2::-1])
+
+
+def by(numbers: Any) -> str:
+    """`512×512×220`, for messages."""
+    return "×".join(f"{number:g}" for number in numbers)

@@ -1,0 +1,1 @@
+"""The model file, and everything between a scan and its mask. Nothing here imports torch."""

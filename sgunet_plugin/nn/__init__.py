@@ -1,0 +1,1 @@
+"""The method in plain torch: convolution, networks, shape autoencoder and losses."""

@@ -1,0 +1,180 @@
+"""The `paper` and `fast` networks. Both take (batch, channels, [depth,] height, width) and return logits."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
+from sgunet_plugin.nn.ultralight import UltralightUnit
+
+Strides = Sequence[Sequence[int]]
+
+# Squeezing fewer channels than this saves no time, since vector units work on sixteen at once.
+NARROWEST_SQUEEZE = 64
+
+
+class _SliceNetwork(nn.Module):
+    """What both networks share. `strides` has one entry per stage; its length per stage picks 2D or 3D."""
+
+    def __init__(self, strides: Strides, widths: Sequence[int]) -> None:
+        super().__init__()
+        if not 2 <= len(strides) <= len(widths):
+            raise ValueError(f"strides must list 2 to {len(widths)} stages, not {len(strides)}")
+        self.strides = [tuple(stride) for stride in strides]
+        self.spatial_dims = len(self.strides[0])
+        if self.spatial_dims == 3 and self.strides[0][0] != 1:
+            raise ValueError(f"the first stage must keep every slice, but its stride is {self.strides[0]}")
+        #: Every side of the input must be a multiple of this.
+        self.divisor = tuple(math.prod(axis) for axis in zip(*self.strides, strict=True))
+
+    def forward(self, x: Tensor, coarse: bool = False) -> Tensor:
+        """Logits on the input's grid or, with `coarse`, on the first stage's, where they are computed."""
+        scores = self._scores(x)
+        if not coarse:
+            scores = _upsample(scores, self.strides[0], x.shape[0])
+        return to_volumes(scores, x.shape[0]) if self.spatial_dims == 3 else scores
+
+    def _scores(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class PaperSGUNet(_SliceNetwork):
+    """The authors' released network, without the layers that it never calls."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        strides: Strides = ((1, 1), (2, 2), (2, 2), (2, 2), (2, 2)),
+        widths: Sequence[int] = (64, 128, 256, 512, 1024),
+        delta: float = 0.25,
+        dropout: Sequence[float] = (0.1, 0.1, 0.2, 0.2, 0.3),
+    ) -> None:
+        super().__init__(strides, widths)
+        widths = widths[: len(strides)]
+        kernel = (3,) * self.spatial_dims
+        self.encoder = nn.ModuleList(
+            _Units([inputs, width, width], kernel, delta if stage else None)
+            for stage, (inputs, width) in enumerate(zip([in_channels, *widths], widths, strict=False))
+        )
+        self.dropout = nn.ModuleList(nn.Dropout2d(rate) for rate in dropout[: len(strides)])
+        self.decoder = nn.ModuleList(
+            _Units([below + width, width, width], kernel, delta)
+            for width, below in zip(widths, widths[1:], strict=False)
+        )
+        self.head = nn.Conv2d(widths[0], out_channels, 1)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        batch = x.shape[0]
+        x = _channels_last(to_slices(x) if self.spatial_dims == 3 else x)
+        skips = []
+        for units, dropout, stride in zip(self.encoder, self.dropout, self.strides, strict=True):
+            x = dropout(units(_pool(x, stride, batch), batch))
+            skips.append(x)
+        for stage in reversed(range(len(self.decoder))):
+            x = torch.cat([_upsample(x, self.strides[stage + 1], batch), skips[stage]], dim=1)
+            x = self.decoder[stage](x, batch)
+        return self.head(x)
+
+
+class FastSGUNet(_SliceNetwork):
+    """Shaped for latency: a strided stem, residual stages, and a decoder that projects, upsamples and adds."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        strides: Strides = ((2, 2),) * 5,
+        widths: Sequence[int] = (16, 32, 64, 128, 192),
+        depths: Sequence[int] = (1, 2, 3, 3, 3),
+        delta: float = 0.5,
+    ) -> None:
+        super().__init__(strides, widths)
+        widths = widths[: len(strides)]
+        # The first stage is the largest, so it mixes slices only once, in the stem.
+        kernels = [(3, 3)] + [(3,) * self.spatial_dims] * (len(widths) - 1)
+        stage = partial(_Units, delta=delta, residual=True, narrowest_squeeze=NARROWEST_SQUEEZE)
+        self.stem = _dense(in_channels * (3 if self.spatial_dims == 3 else 1), widths[0], self.strides[0][-2:], 1)
+        self.encoder = nn.ModuleList(
+            stage([inputs] + [width] * depth, kernel)
+            for inputs, width, depth, kernel in zip([widths[0], *widths], widths, depths, kernels, strict=False)
+        )
+        self.project = nn.ModuleList(
+            nn.Conv2d(below, width, 1, bias=False) for width, below in zip(widths, widths[1:], strict=False)
+        )
+        self.decoder = nn.ModuleList(
+            stage([width] * (1 + min(depth, 2)), kernel)
+            for width, depth, kernel in zip(widths[:-1], depths, kernels, strict=False)
+        )
+        self.head = nn.Conv2d(widths[0], out_channels, 1)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        batch = x.shape[0]
+        if self.spatial_dims == 3:
+            padded = F.pad(x, (0, 0, 0, 0, 1, 1))
+            x = to_slices(torch.cat([padded[:, :, :-2], x, padded[:, :, 2:]], dim=1))
+        x = self.stem(_channels_last(x))
+        skips = []
+        for stage, units in enumerate(self.encoder):
+            x = units(_pool(x, self.strides[stage], batch) if stage else x, batch)
+            skips.append(x)
+        for stage in reversed(range(len(self.decoder))):
+            x = _upsample(self.project[stage](x), self.strides[stage + 1], batch)
+            x = self.decoder[stage](x + skips[stage], batch)
+        return self.head(x)
+
+
+class _Units(nn.ModuleList):
+    """Ultralight units from each of `channels` to the next."""
+
+    def __init__(
+        self,
+        channels: Sequence[int],
+        kernel: Sequence[int],
+        delta: float | None,
+        residual: bool = False,
+        narrowest_squeeze: int = 1,
+    ) -> None:
+        super().__init__(
+            UltralightUnit(m, n, kernel, delta if m >= narrowest_squeeze else None, residual and m == n)
+            for m, n in zip(channels, channels[1:], strict=False)
+        )
+
+    def forward(self, slices: Tensor, batch: int) -> Tensor:
+        for unit in self:
+            slices = unit(slices, batch)
+        return slices
+
+
+def _dense(in_channels: int, out_channels: int, stride: Sequence[int], padding: int) -> nn.Sequential:
+    rows, columns = stride
+    kernel = (rows + 2 * padding, columns + 2 * padding)
+    conv = nn.Conv2d(in_channels, out_channels, kernel, (rows, columns), padding, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
+
+
+def _channels_last(slices: Tensor) -> Tensor:
+    # Not `contiguous`, which leaves the layout of a single channel undecided.
+    return slices.to(memory_format=torch.channels_last)
+
+
+def _pool(slices: Tensor, stride: Sequence[int], batch: int) -> Tensor:
+    if max(stride[-2:]) > 1:
+        slices = F.max_pool2d(slices, stride[-2:])
+    if len(stride) == 3 and stride[0] > 1:
+        slices = across_slices(partial(F.max_pool2d, kernel_size=(stride[0], 1)), slices, batch)
+    return slices
+
+
+def _upsample(slices: Tensor, stride: Sequence[int], batch: int) -> Tensor:
+    if len(stride) == 3 and stride[0] > 1:
+        slices = across_slices(partial(_bilinear, factors=(stride[0], 1)), slices, batch)
+    return _bilinear(slices, stride[-2:]) if max(stride[-2:]) > 1 else slices
+
+
+def _bilinear(pictures: Tensor, factors: Sequence[int]) -> Tensor:
+    return F.interpolate(pictures, scale_factor=[float(factor) for factor in factors], mode="bilinear")

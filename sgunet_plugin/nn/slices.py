@@ -1,0 +1,24 @@
+"""Volumes as stacks of slices.
+
+On a CPU, torch and ONNX Runtime have fast depthwise kernels only in 2D. So a volume travels as a
+(batch * depth, channels, height, width) stack. In channels-last memory, every function here is a view.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def to_slices(volumes: Tensor) -> Tensor:
+    return volumes.transpose(1, 2).flatten(0, 1)
+
+
+def to_volumes(slices: Tensor, batch: int) -> Tensor:
+    return slices.reshape(batch, -1, *slices.shape[1:]).transpose(1, 2)
+
+
+def across_slices(operation: Callable[[Tensor], Tensor], slices: Tensor, batch: int) -> Tensor:
+    """Apply a 2D `operation` to pictures whose rows are the slices, so that its first axis is depth."""
+    _, channels, height, width = slices.shape
+    pictures = slices.reshape(batch, -1, channels, height * width).transpose(1, 2)
+    return operation(pictures).transpose(1, 2).reshape(-1, channels, height, width)

@@ -1,0 +1,90 @@
+"""The ultralight convolution, in 2D and 3D."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
+
+
+class UltralightConv(nn.Module):
+    """A 1×1 squeeze to `delta` times the input channels, a depthwise 1-D kernel per axis, and a pointwise mix.
+
+    The length of `kernel_size` says whether it is 2D or 3D. `delta=None` leaves out the squeeze.
+    `padding` defaults to keeping the size. Normalisation and activation are the caller's.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sequence[int] = (3, 3),
+        *,
+        delta: float | None = 0.25,
+        stride: Sequence[int] | None = None,
+        dilation: Sequence[int] | None = None,
+        padding: Sequence[int] | None = None,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        if len(kernel_size) not in (2, 3):
+            raise ValueError(f"kernel_size must have two or three axes, not {tuple(kernel_size)}")
+        if delta is not None and not 0 < delta <= 1:
+            raise ValueError(f"delta must be in (0, 1], not {delta}")
+        ones = (1,) * len(kernel_size)
+        self.kernel_size = tuple(kernel_size)
+        self.stride = tuple(stride or ones)
+        self.dilation = tuple(dilation or ones)
+        self.padding = tuple(padding or (d * (k // 2) for d, k in zip(self.dilation, kernel_size, strict=True)))
+        self.width = in_channels if delta is None else max(1, round(delta * in_channels))
+        self.squeeze = nn.Identity() if delta is None else nn.Conv2d(in_channels, self.width, 1, bias=False)
+        self.taps = nn.ParameterList(_initial_taps(self.width, length) for length in kernel_size)
+        self.pointwise = nn.Conv2d(self.width, out_channels, 1, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(self.kernel_size) == 2:
+            return self.on_slices(x, x.shape[0])
+        return to_volumes(self.on_slices(to_slices(x), x.shape[0]), x.shape[0])
+
+    def on_slices(self, slices: Tensor, batch: int) -> Tensor:
+        """The same convolution on `batch` volumes that are already a stack of slices."""
+        # k×1 then 1×k equals one pass of their outer product, which reads memory half as often.
+        kernel = self.taps[-2][:, None, :, None] * self.taps[-1][:, None, None, :]
+        slices = F.conv2d(
+            self.squeeze(slices), kernel, None, self.stride[-2:], self.padding[-2:], self.dilation[-2:], self.width
+        )
+        if len(self.kernel_size) == 3 and (self.kernel_size[0], self.stride[0], self.padding[0]) != (1, 1, 0):
+            slices = across_slices(self._depth_filter, slices, batch)
+        return self.pointwise(slices)
+
+    def _depth_filter(self, pictures: Tensor) -> Tensor:
+        kernel = self.taps[0][:, None, :, None]
+        stride, padding, dilation = (self.stride[0], 1), (self.padding[0], 0), (self.dilation[0], 1)
+        return F.conv2d(pictures, kernel, None, stride, padding, dilation, self.width)
+
+
+def _initial_taps(channels: int, length: int) -> nn.Parameter:
+    """Near the identity, because a product of zero-mean factors learns slowly. One tap has nothing to learn."""
+    if length == 1:
+        return nn.Parameter(torch.ones(channels, 1), requires_grad=False)
+    taps = torch.randn(channels, length) * 0.7 / length**0.5
+    taps[:, length // 2] += 0.7
+    return nn.Parameter(taps)
+
+
+class UltralightUnit(nn.Module):
+    """An ultralight convolution, batch normalisation and ReLU, on a stack of slices."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Sequence[int], delta: float | None, residual: bool
+    ) -> None:
+        super().__init__()
+        self.conv = UltralightConv(in_channels, out_channels, kernel_size, delta=delta)
+        self.norm = nn.BatchNorm2d(out_channels)
+        self.residual = residual
+
+    def forward(self, slices: Tensor, batch: int = 1) -> Tensor:
+        out = self.norm(self.conv.on_slices(slices, batch))
+        return F.relu(out + slices if self.residual else out, inplace=True)

@@ -1,0 +1,1 @@
+"""The alternating step, the MONAI engine and transforms, and export."""
