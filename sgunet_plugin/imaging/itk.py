@@ -36,7 +36,8 @@ def write_itk(volume: Volume, path: Path) -> None:
 
 def from_simpleitk(image: sitk.Image) -> Volume:
     grid = _grid(image, image.GetNumberOfComponentsPerPixel())
-    return Volume(sitk.GetArrayViewFromImage(image).reshape(grid.shape), grid, names=_read_names(image))
+    voxels = sitk.GetArrayViewFromImage(image).reshape(grid.shape)
+    return Volume(voxels, grid, header=image, names=_read_names(image))  # the image owns the view's memory
 
 
 def to_simpleitk(volume: Volume) -> sitk.Image:

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def sgunet():
+    """Run the real command in a process of its own."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "sgunet_plugin", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def refused(sgunet):
+    """Run a command that must fail with one line, and return that line."""
+
+    def run(*arguments, **options):
+        result = sgunet(*arguments, **options)
+        assert result.returncode != 0
+        assert len(result.stderr.strip().splitlines()) == 1, result.stderr
+        return result.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "SGUNET_DATA" not in os.environ:
+        pytest.skip("SGUNET_DATA is not set")
+    return Path(os.environ["SGUNET_DATA"])
+
+
+@pytest.fixture(scope="session")
+def as_published(real_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    with tarfile.open(real_data / "as_published.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "as_published"
