@@ -1,0 +1,3 @@
+from sgunet_plugin.cli import main
+
+main()

@@ -1,0 +1,25 @@
+"""The `sgunet` command. Each subcommand is a module with `add_arguments` and `run`, and imports lazily."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from sgunet_plugin import __version__
+from sgunet_plugin.cli import evaluate, export, segment
+from sgunet_plugin.errors import exit_with_one_line
+
+COMMANDS = {"segment": segment, "evaluate": evaluate, "export": export}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="sgunet", description="Segment abdominal organs in seconds on a CPU.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    options = parser.parse_args(arguments)
+    try:
+        with exit_with_one_line():
+            COMMANDS[options.command].run(options)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,7 @@
+"""export."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass

@@ -1,0 +1,67 @@
+"""Which values a model can read, and the window that maps them to 0–1."""
+
+import numpy as np
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.spec import Channel
+
+SAMPLES_PER_AXIS = 24
+#: Below this lies padding, not air.
+LOWEST_AIR_HU = -1500
+#: Any CT of a body has air or fat, even after clipping to a soft-tissue window.
+AIR_OR_FAT_HU, MIN_AIR_OR_FAT_SHARE = -25, 0.01
+#: Soft tissue lands here if the rescale intercept of -1024 was left out. Real bone is never so common.
+SHIFTED_TISSUE_HU, MAX_SHIFTED_SHARE = (850, 1200), 0.05
+SOFT_TISSUE_HU = (-25, 300)
+
+
+def sample_values(scan: Volume) -> np.ndarray:
+    """Finite values on a lattice that is the same for every voxel order."""
+    indices = []
+    for length in scan.grid.shape:
+        half = np.arange(0, (length + 1) // 2, max(1, length // (2 * SAMPLES_PER_AXIS)))
+        indices.append(np.union1d(half, length - 1 - half))
+    values = scan.values(np.ix_(*indices)).ravel()
+    return values[np.isfinite(values)]
+
+
+def looks_like_hounsfield(values: np.ndarray) -> bool:
+    values = values[values > LOWEST_AIR_HU]
+
+    def share(low: float, high: float) -> float:
+        return np.count_nonzero((values >= low) & (values <= high)) / max(1, len(values))
+
+    tissue, shifted = share(*SOFT_TISSUE_HU), share(*SHIFTED_TISSUE_HU)
+    # Without the intercept, noisy air can pass for both fat and soft tissue, but real air is missing.
+    has_air = share(LOWEST_AIR_HU, -800) >= MIN_AIR_OR_FAT_SHARE
+    plausible = shifted <= (tissue if has_air else min(tissue, MAX_SHIFTED_SHARE))
+    return share(LOWEST_AIR_HU, AIR_OR_FAT_HU) >= MIN_AIR_OR_FAT_SHARE and tissue > 0 and plausible
+
+
+def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float, float]:
+    """The scan's values that become 0 and 1, unless it is a scan that this channel's model would misread."""
+    values = sample_values(scan)
+    if not len(values) or values.min() == values.max():
+        raise InputError("it is blank: every voxel has the same value or none; export the scan again")
+    found = f"{values.min():g} to {values.max():g}"
+    if scan.modality and modality in ("CT", "MR") and scan.modality != modality:
+        raise InputError(f"it is {scan.modality}, but the model is for {modality}; choose another with --model")
+    if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
+        raise InputError(
+            f"its values, {found}, are not the Hounsfield units of a body; give the original CT or, for MR, --model mr"
+        )
+    if channel.rule != "percentile":
+        return channel.window
+    # The lowest value is padding or masked background, whose amount says nothing about the tissue.
+    signal = values[values > values.min()]
+    if modality == "MR" and looks_like_hounsfield(values) and np.percentile(signal, 2) < AIR_OR_FAT_HU * 2:
+        raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; use --model ct")
+    low, high = np.percentile(signal, channel.window)
+    return float(low if low < high else values.min()), float(high)
+
+
+def clipped(scan: Volume, slab: slice, window: tuple[float, float]) -> np.ndarray:
+    """Clipping before resampling turns padding and NaN into air, and keeps them from smearing."""
+    values = scan.values(slab)
+    return np.fmin(np.fmax(values, window[0], out=values), window[1], out=values)

@@ -1,0 +1,76 @@
+"""A model file, opened in ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from threadpoolctl import threadpool_limits
+
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.postprocessing import postprocess
+from sgunet_plugin.inference.preprocessing import preprocess
+from sgunet_plugin.inference.shipped import model_path
+from sgunet_plugin.inference.spec import METADATA_KEY, decode_spec
+from sgunet_plugin.inference.tiling import predict_margins
+from sgunet_plugin.threads import default_threads
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+FATAL_ONLY = 4
+
+onnxruntime.disable_telemetry_events()
+
+
+class Model:
+    """`ct`, `mr` or a model file, ready to segment any number of scans, from any thread."""
+
+    def __init__(self, model: str | Path, threads: int | None = None, device: str = "cpu") -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be at least 1, not {threads}")
+        self.path = model_path(model)
+        self.threads = threads or default_threads()
+        self._session = _open_session(self.path, self.threads, device)
+        with blaming(self.path):
+            metadata = self._session.get_modelmeta().custom_metadata_map
+            if METADATA_KEY not in metadata:
+                raise InputError("it is not an SGU-Net model file; make one with `sgunet export`")
+            self.spec = decode_spec(metadata[METADATA_KEY])
+
+    def logits(self, tile: np.ndarray) -> np.ndarray:
+        try:
+            return self._session.run(None, {self._session.get_inputs()[0].name: tile})[0]
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(f"{self.path} failed to run ({error}); export it again") from None
+
+    def segment(self, scans: Sequence[Volume]) -> Volume:
+        """The mask for one image per channel, on their grid."""
+        # Our own threads share out the slabs, so each matrix product gets one.
+        with threadpool_limits(1, "blas"):
+            image, placement = preprocess(scans, self.spec, self.threads)
+            margins = predict_margins(image, self.spec, self.logits)
+            del image
+            voxels = postprocess(margins, placement, self.spec, self.threads)
+        return replace(scans[0], voxels=voxels, slope=1.0, intercept=0.0, names=self.spec.names)
+
+
+def _open_session(path: Path, threads: int, device: str) -> onnxruntime.InferenceSession:
+    if device not in PROVIDERS:
+        raise InputError(f"device must be one of {', '.join(PROVIDERS)}, not {device!r}")
+    no_device = InputError(f"ONNX Runtime cannot use {device} here; install onnxruntime-gpu, or use --device cpu")
+    if PROVIDERS[device] not in onnxruntime.get_available_providers():
+        raise no_device
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = FATAL_ONLY
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    content = path.read_bytes()  # given bytes, it cannot follow a model's references to other files
+    try:
+        session = onnxruntime.InferenceSession(content, options, [PROVIDERS[device]], enable_fallback=False)
+    except Exception as error:
+        raise InputError(f"{path}: it is not a readable model file ({error}); make one with `sgunet export`") from None
+    if session.get_providers()[0] != PROVIDERS[device]:
+        raise no_device
+    return session

@@ -1,0 +1,89 @@
+"""From a network's scores to a mask on the scan's own grid."""
+
+import math
+from collections.abc import Sequence
+
+import cc3d
+import numpy as np
+
+from sgunet_plugin.imaging.resampling import bounding_box, resample, slabs, span
+from sgunet_plugin.inference.placement import Placement
+from sgunet_plugin.inference.spec import Label, ModelSpec
+from sgunet_plugin.threads import for_each
+
+DROPPED_MARGIN = -4.0
+#: Pieces that the scan's edge cuts may join outside it, so they need only this fraction of a label's `min_share`.
+CUT_PIECE_ALLOWANCE = 0.2
+
+Box = tuple[slice, ...]
+
+
+def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1) -> np.ndarray:
+    """The label of each of the scan's voxels. `margins` is used up."""
+    margins, weights = placement.to_scan(margins, spec.tiling.stride)
+    drop_pieces(margins, spec.labels, placement.voxel_ml * math.prod(spec.tiling.stride))
+    return paint(margins, weights, [label.value for label in spec.labels], threads)
+
+
+def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> None:
+    """Lower the margins of the pieces that each label's rule rejects, so that the runner-up takes them."""
+    ruled = [index for index, label in enumerate(labels) if label.min_share or label.min_ml]
+    boxes = {index: bounding_box(margins[index] > 0) for index in ruled}
+    # A runner-up can gain a stray piece of its own, hence the repeats.
+    for _ in ruled:
+        dropped = False
+        for index, box in boxes.items():
+            own = margins[index][box]
+            if own.size:
+                winning = (own > 0) & (own >= margins[(slice(None), *box)].max(axis=0))
+                rejected = _rejected(winning, _edges(box, margins.shape[1:]), labels[index], voxel_ml)
+                own[rejected] = DROPPED_MARGIN
+                dropped |= bool(rejected.any())
+        if not dropped:
+            break
+
+
+def _edges(box: Box, shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The (axis, index) of each face of `box` that lies on the scan's edge."""
+    starts = [(axis, 0) for axis, side in enumerate(box) if side.start == 0]
+    return starts + [(axis, -1) for axis, side in enumerate(box) if side.stop == shape[axis]]
+
+
+def _rejected(winning: np.ndarray, edges: Sequence[tuple[int, int]], label: Label, voxel_ml: float) -> np.ndarray:
+    pieces = cc3d.connected_components(np.ascontiguousarray(winning))
+    sizes = np.bincount(pieces[winning], minlength=1) * voxel_ml
+    largest = sizes.argmax()
+    cut = np.zeros(len(sizes), bool)
+    for axis, index in edges:
+        cut[pieces.take(index, axis)] = True
+    keep = sizes >= sizes[largest] * label.min_share * np.where(cut & cut[largest], CUT_PIECE_ALLOWANCE, 1)
+    if sizes[largest] < label.min_ml and not cut[largest]:
+        keep[:] = False
+    keep[0] = True
+    return ~keep[pieces]
+
+
+def paint(margins: np.ndarray, weights: Sequence[np.ndarray], values: Sequence[int], threads: int = 1) -> np.ndarray:
+    """Resample the margins and take the best positive one, but only around where each label can win."""
+    mask = np.zeros([len(matrix) for matrix in weights], np.min_scalar_type(max(values)))
+    reaches = [
+        [span(matrix[:, side].any(axis=1)) for matrix, side in zip(weights, bounding_box(margin > 0), strict=True)]
+        for margin in margins
+    ]
+
+    def fill(slab: slice) -> None:
+        best = None
+        for margin, value, (slices, *plane) in zip(margins, values, reaches, strict=True):
+            box = (slice(max(slices.start, slab.start), min(slices.stop, slab.stop)), *plane)
+            if any(side.start >= side.stop for side in box):
+                continue
+            if best is None:
+                best = np.zeros(mask[slab].shape, np.float32)
+            source = tuple(span(matrix[side].any(axis=0)) for matrix, side in zip(weights, box, strict=True))
+            fine = resample(margin[source], [w[to, of] for w, to, of in zip(weights, box, source, strict=True)])
+            so_far = best[(slice(box[0].start - slab.start, box[0].stop - slab.start), *plane)]
+            np.copyto(mask[box], value, where=fine > so_far, casting="unsafe")
+            np.maximum(so_far, fine, out=so_far)
+
+    for_each(fill, slabs(len(mask), mask[0].size), threads)
+    return mask

@@ -1,0 +1,57 @@
+"""From scans to the array that a network sees. Training calls this too, so the two cannot drift apart."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.volume import Grid, Volume, by
+from sgunet_plugin.inference.intensity import checked_window, clipped
+from sgunet_plugin.inference.placement import Placement, match_axes
+from sgunet_plugin.inference.spec import ModelSpec
+
+#: No scanner's field of view is wider. A model trained on something larger takes twice what it has seen.
+WIDEST_SCAN_MM = 1000
+#: A scan this many times narrower than any in training has its spacing in the wrong unit.
+NARROWEST_RATIO = 6
+THICKEST_SLICE_MM = 20
+MAX_MODEL_VOXELS = 400_000_000
+
+
+def scan_width(grid: Grid) -> float:
+    """The greater of the left-right and front-back sizes, in mm."""
+    return float(grid.extent[match_axes(grid, "RAS")[0][:2]].max())
+
+
+def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
+    if len(scans) != len(spec.channels):
+        names = ", ".join(channel.name for channel in spec.channels)
+        raise InputError(f"the model takes {len(spec.channels)} images ({names}), not {len(scans)}")
+    grid = scans[0].grid
+    if not all(grid.matches(scan.grid) for scan in scans[1:]):
+        raise InputError("its channels are on different grids; register and resample them to the first")
+    narrowest, widest = spec.width_mm
+    plausible_width = narrowest / NARROWEST_RATIO <= scan_width(grid) <= max(WIDEST_SCAN_MM, 2 * widest)
+    if not plausible_width or grid.spacing.max() > max(THICKEST_SLICE_MM, 3 * max(spec.spacing)):
+        raise InputError(
+            f"a spacing of {by(grid.spacing[::-1])} mm makes it {by(grid.extent[::-1].round(1))} mm, but the model "
+            f"knows scans {narrowest:.0f}–{widest:.0f} mm wide; correct the header's spacing or its unit"
+        )
+    if math.prod(grid.extent) / math.prod(spec.spacing) > MAX_MODEL_VOXELS:
+        raise InputError(f"at the model's spacing it is over the limit of {MAX_MODEL_VOXELS:,} voxels; crop it")
+
+
+def preprocess(scans: Sequence[Volume], spec: ModelSpec, threads: int = 1) -> tuple[np.ndarray, Placement]:
+    """A (channels, *space) image in 0–1, where 0 is air, and the way back to the scan's grid."""
+    check_geometry(scans, spec)
+    placement = Placement(scans[0].grid, spec.orientation, spec.spacing)
+    images = []
+    for scan, channel in zip(scans, spec.channels, strict=True):
+        low, high = window = checked_window(scan, channel, spec.modality)
+        image = placement.to_model(partial(clipped, scan, window=window), low, threads)
+        image -= low
+        image /= high - low
+        images.append(image)
+    return (np.stack(images) if len(images) > 1 else images[0][None]), placement

@@ -1,0 +1,110 @@
+"""What a model file says about itself: everything but the network that is needed to segment a scan."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from sgunet_plugin.errors import InputError
+
+FORMAT_VERSION = 1
+METADATA_KEY = "sgunet"
+OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
+
+Finite = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Millimetres = Annotated[float, Meta(ge=1e-4, le=1e4)]
+Voxels = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A part of the metadata. msgspec checks its types and ranges on reading."""
+
+
+class Channel(Record, frozen=True):
+    """One input image, whose `window` is mapped to 0–1.
+
+    The window is in Hounsfield units, which are checked; in `fixed` units, which are not; or in `percentile`s.
+    """
+
+    name: str
+    rule: Literal["hounsfield", "fixed", "percentile"]
+    window: tuple[Finite, Finite]
+
+    def __post_init__(self) -> None:
+        low, high = self.window
+        if low >= high or (self.rule == "percentile" and not 0 <= low < high <= 100):
+            raise ValueError(f"{self.window} is not a {self.rule} window")
+
+
+class Label(Record, frozen=True):
+    """One output, and its postprocessing.
+
+    Pieces smaller than `min_share` of the label's largest are dropped. So is the whole label if that largest piece
+    is under `min_ml` and the scan's edge does not cut it.
+    """
+
+    value: Annotated[int, Meta(ge=1, le=65535)]
+    name: str
+    min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    min_ml: Annotated[float, Meta(ge=0)] = 0.0
+
+
+class Tiling(Record, frozen=True):
+    """Tiles are at most `size`, a multiple of `divisor`, and `step` or less apart. Scores are `stride` times coarser."""
+
+    size: tuple[Voxels, Voxels, Voxels]
+    step: tuple[Millimetres, Millimetres, Millimetres]
+    divisor: tuple[Voxels, Voxels, Voxels]
+    stride: tuple[Voxels, Voxels, Voxels] = (1, 1, 1)
+
+    def __post_init__(self) -> None:
+        for size, step, divisor, stride in zip(self.size, self.step, self.divisor, self.stride, strict=True):
+            if size % divisor or divisor % stride or not size / 8 <= step <= size:
+                raise ValueError("the tiles' size, step, divisor and stride do not fit together")
+
+
+class ModelSpec(Record, frozen=True):
+    """The network takes (1, channels, *space) and returns logits for the background and then each label.
+
+    `orientation` names where each spatial axis points, slowest first, and `spacing` is in the same order.
+    `width_mm` is the range of the training scans' left-right or front-back size, whichever is greater.
+    """
+
+    modality: str
+    channels: Annotated[tuple[Channel, ...], Meta(min_length=1)]
+    labels: Annotated[tuple[Label, ...], Meta(min_length=1)]
+    orientation: str
+    spacing: tuple[Millimetres, Millimetres, Millimetres]
+    width_mm: tuple[Millimetres, Millimetres]
+    tiling: Tiling
+    licence: str = "Not stated. Weights inherit the terms of the data that they were trained on."
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        axes = {frozenset((code, OPPOSITE.get(code))) for code in self.orientation if code in OPPOSITE}
+        if len(self.orientation) != 3 or len(axes) != 3:
+            raise ValueError(f"{self.orientation!r} is not an orientation such as 'SPL'")
+        if len(self.names) != len(self.labels):
+            raise ValueError("two labels have the same value")
+
+    @property
+    def names(self) -> dict[int, str]:
+        return {label.value: label.name for label in self.labels}
+
+
+class _Version(msgspec.Struct):
+    format_version: int = FORMAT_VERSION
+
+
+def encode_spec(spec: ModelSpec) -> str:
+    return msgspec.json.encode(spec).decode()
+
+
+def decode_spec(text: str) -> ModelSpec:
+    try:
+        version = msgspec.json.decode(text, type=_Version).format_version
+        if version > FORMAT_VERSION:
+            raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
+        return msgspec.json.decode(text, type=ModelSpec)
+    except msgspec.DecodeError as error:
+        raise InputError(f"its metadata is damaged ({error}); export it again") from None

@@ -1,0 +1,32 @@
+"""How many cores we may use, and spreading array work over them."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+#: The networks are too small to gain from more.
+MOST_USEFUL_THREADS = 8
+LIMIT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
+QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups v2 and v1
+
+Item = TypeVar("Item")
+
+
+def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The tightest of the CPU affinity, a container's quota and a scheduler's allowance."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += [int(text) for name in LIMIT_VARIABLES if (text := os.environ.get(name, "")).isdigit()]
+    for names in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(MOST_USEFUL_THREADS, *(limit for limit in limits if limit > 0))
+
+
+def for_each(work: Callable[[Item], None], items: Iterable[Item], threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, items))
