@@ -32,6 +32,13 @@ def slice_voxel_ml(grid: Grid) -> np.ndarray:
     return np.gradient(grid.positions(0)) * grid.voxel_ml
 
 
+def patient_points(mask: np.ndarray, box: Box, grid: Grid) -> np.ndarray:
+    """The RAS millimetres of each voxel of a binary mask that was cropped to `box`."""
+    indices = np.unravel_index(np.flatnonzero(mask), mask.shape)
+    positions = [grid.positions(axis)[box[axis]][index] for axis, index in enumerate(indices)]
+    return np.column_stack(positions) @ grid.affine[:3, :3].T + grid.affine[:3, 3]
+
+
 def on_grid(volume: Volume, grid: Grid) -> Volume:
     """The volume in the voxel order of `grid`. Nothing is resampled: any other difference is refused."""
     order = orientations.io_orientation(np.linalg.inv(grid.affine) @ volume.grid.affine)

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 from scipy.spatial import KDTree
 
-from sgunet_plugin.evaluation.geometry import Box, label_boxes, on_grid, slice_voxel_ml
+from sgunet_plugin.evaluation.geometry import Box, label_boxes, on_grid, patient_points, slice_voxel_ml
 from sgunet_plugin.imaging.volume import Grid, Volume
 
 DISTANCES = ("assd_mm", "mssd_mm", "rmsd_mm")
@@ -101,11 +101,5 @@ def _surface(mask: np.ndarray) -> np.ndarray:
 
 def _nearest(sources: np.ndarray, targets: np.ndarray, box: Box, grid: Grid) -> np.ndarray:
     """The millimetres from each source voxel to the nearest target voxel."""
-    tree = KDTree(_points(targets, box, grid), leafsize=32, balanced_tree=False, compact_nodes=False)
-    return tree.query(_points(sources, box, grid))[0]
-
-
-def _points(mask: np.ndarray, box: Box, grid: Grid) -> np.ndarray:
-    indices = np.unravel_index(np.flatnonzero(mask), mask.shape)
-    positions = [grid.positions(axis)[box[axis]][index] for axis, index in enumerate(indices)]
-    return np.column_stack(positions) @ grid.affine[:3, :3].T
+    tree = KDTree(patient_points(targets, box, grid), leafsize=32, balanced_tree=False, compact_nodes=False)
+    return tree.query(patient_points(sources, box, grid))[0]

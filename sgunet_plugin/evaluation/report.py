@@ -32,6 +32,8 @@ def format_table(report: Mapping[str, Any], names: Mapping[int, str]) -> str:
     rows = [["Case", "Label", *(_COLUMNS[metric][0] for metric in METRICS), ""]]
     for case, organs in cases.items():
         rows += [_row(case, label, names, scores, _case_note(scores)) for label, scores in organs.items()]
+        if not organs:
+            rows.append([_printable(case), *"-" * (1 + len(METRICS)), "both masks are empty"])
     if len(cases) > 1:
         rows.append([""] * len(rows[0]))
         rows += [_row("mean", label, names, mean, _mean_note(cases, label)) for label, mean in report["mean"].items()]
