@@ -29,7 +29,9 @@ def segment(
     loaded = model if isinstance(model, Model) else Model(model, threads, device)
     if isinstance(scan, str | os.PathLike):
         scan = channel_files(Path(scan), len(loaded.spec.channels))
-    sources = [Path(s) if isinstance(s, str | os.PathLike) else s for s in (scan if isinstance(scan, list | tuple) else [scan])]
+    sources = [
+        Path(s) if isinstance(s, str | os.PathLike) else s for s in (scan if isinstance(scan, list | tuple) else [scan])
+    ]
     paths = [source for source in sources if isinstance(source, Path)]
     if output is not None:
         checked_suffix(Path(output))

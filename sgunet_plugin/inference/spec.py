@@ -104,7 +104,9 @@ def decode_spec(text: str) -> ModelSpec:
     try:
         version = msgspec.json.decode(text, type=_Version).format_version
         if version > FORMAT_VERSION:
-            raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
+            raise InputError(
+                f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet"
+            )
         return msgspec.json.decode(text, type=ModelSpec)
     except msgspec.DecodeError as error:
         raise InputError(f"its metadata is damaged ({error}); export it again") from None

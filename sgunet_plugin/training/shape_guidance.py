@@ -53,7 +53,9 @@ class ShapeGuidance(nn.Module):
 
     def weight(self, progress: float) -> float:
         start, end = self.ramp
-        return self.theta1 * (1.0 if progress >= end else 0.0 if progress <= start else (progress - start) / (end - start))
+        return self.theta1 * (
+            1.0 if progress >= end else 0.0 if progress <= start else (progress - start) / (end - start)
+        )
 
     def loss(self, logits: Tensor, target: Tensor, progress: float = 1.0, valid: Tensor | None = None) -> Tensor:
         """θ1 times the shape loss, with the SAAE fixed. `progress` runs from 0 to 1 over the whole training.
@@ -62,8 +64,9 @@ class ShapeGuidance(nn.Module):
         """
         self._synchronise()
         weight = self.weight(progress)
-        with torch.autocast(logits.device.type, enabled=False), torch.set_grad_enabled(
-            torch.is_grad_enabled() and weight > 0
+        with (
+            torch.autocast(logits.device.type, enabled=False),
+            torch.set_grad_enabled(torch.is_grad_enabled() and weight > 0),
         ):
             logits = logits.float()
             probabilities = logits.sigmoid() if self.regions else logits.softmax(1)[:, 1 : self.organs + 1]
