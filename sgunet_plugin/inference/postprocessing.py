@@ -22,7 +22,8 @@ def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec, thre
     """The label of each of the scan's voxels. `margins` is used up."""
     margins, weights = placement.to_scan(margins, spec.tiling.stride)
     drop_pieces(margins, spec.labels, placement.voxel_ml * math.prod(spec.tiling.stride))
-    return paint(margins, weights, [label.value for label in spec.labels], threads)
+    last_wins = spec.nnunet is not None and spec.nnunet.regions
+    return paint(margins, weights, [label.value for label in spec.labels], threads, last_wins)
 
 
 def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> None:
@@ -63,8 +64,10 @@ def _rejected(winning: np.ndarray, edges: Sequence[tuple[int, int]], label: Labe
     return ~keep[pieces]
 
 
-def paint(margins: np.ndarray, weights: Sequence[np.ndarray], values: Sequence[int], threads: int = 1) -> np.ndarray:
-    """Resample the margins and take the best positive one, but only around where each label can win."""
+def paint(
+    margins: np.ndarray, weights: Sequence[np.ndarray], values: Sequence[int], threads: int = 1, last_wins: bool = False
+) -> np.ndarray:
+    """Resample the margins and take the best (or last) positive one, but only around where each label can win."""
     mask = np.zeros([len(matrix) for matrix in weights], np.min_scalar_type(max(values)))
     reaches = [
         [span(matrix[:, side].any(axis=1)) for matrix, side in zip(weights, bounding_box(margin > 0), strict=True)]
@@ -83,7 +86,8 @@ def paint(margins: np.ndarray, weights: Sequence[np.ndarray], values: Sequence[i
             fine = resample(margin[source], [w[to, of] for w, to, of in zip(weights, box, source, strict=True)])
             so_far = best[(slice(box[0].start - slab.start, box[0].stop - slab.start), *plane)]
             np.copyto(mask[box], value, where=fine > so_far, casting="unsafe")
-            np.maximum(so_far, fine, out=so_far)
+            if not last_wins:
+                np.maximum(so_far, fine, out=so_far)
 
     for_each(fill, slabs(len(mask), mask[0].size), threads)
     return mask

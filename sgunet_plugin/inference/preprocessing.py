@@ -44,8 +44,15 @@ def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
 
 
 def preprocess(scans: Sequence[Volume], spec: ModelSpec, threads: int = 1) -> tuple[np.ndarray, Placement]:
-    """A (channels, *space) image in 0–1, where 0 is air, and the way back to the scan's grid."""
+    """A (channels, *space) image, and the way back to the scan's grid.
+
+    The image is in 0–1, where 0 is air, unless the model follows nnU-Net's recipe.
+    """
     check_geometry(scans, spec)
+    if spec.nnunet:
+        from sgunet_plugin.inference.nnunet_preprocessing import preprocess_as_nnunet
+
+        return preprocess_as_nnunet(scans, spec, spec.nnunet, MAX_MODEL_VOXELS, threads)
     placement = Placement(scans[0].grid, spec.orientation, spec.spacing)
     images = []
     for scan, channel in zip(scans, spec.channels, strict=True):

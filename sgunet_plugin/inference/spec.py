@@ -50,7 +50,7 @@ class Label(Record, frozen=True):
 
 
 class Tiling(Record, frozen=True):
-    """Tiles are at most `size`, a multiple of `divisor`, and `step` or less apart. Scores are `stride` times coarser."""
+    """Tiles are at most `size`, a multiple of `divisor`, and up to `step` apart. Scores are `stride` times coarser."""
 
     size: tuple[Voxels, Voxels, Voxels]
     step: tuple[Millimetres, Millimetres, Millimetres]
@@ -61,6 +61,25 @@ class Tiling(Record, frozen=True):
         for size, step, divisor, stride in zip(self.size, self.step, self.divisor, self.stride, strict=True):
             if size % divisor or divisor % stride or not size / 8 <= step <= size:
                 raise ValueError("the tiles' size, step, divisor and stride do not fit together")
+
+
+class Normalisation(Record, frozen=True):
+    """One of nnU-Net's schemes. `ct` clips to the channel's window; it and `fixed` then use `mean` and `std`."""
+
+    scheme: Literal["ct", "fixed", "zscore", "masked_zscore", "rescale"]
+    mean: Finite = 0.0
+    std: Annotated[float, Meta(ge=0, le=1e12)] = 1.0
+
+
+class NnunetRecipe(Record, frozen=True):
+    """Crop, normalise and resample as nnU-Net does, instead of mapping each window to 0–1.
+
+    With `keep_slices` the first axis is not resampled. With `regions`, the last label to beat the background wins.
+    """
+
+    normalisations: tuple[Normalisation, ...]
+    keep_slices: bool = False
+    regions: bool = False
 
 
 class ModelSpec(Record, frozen=True):
@@ -78,6 +97,7 @@ class ModelSpec(Record, frozen=True):
     width_mm: tuple[Millimetres, Millimetres]
     tiling: Tiling
     licence: str = "Not stated. Weights inherit the terms of the data that they were trained on."
+    nnunet: NnunetRecipe | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -86,6 +106,8 @@ class ModelSpec(Record, frozen=True):
             raise ValueError(f"{self.orientation!r} is not an orientation such as 'SPL'")
         if len(self.names) != len(self.labels):
             raise ValueError("two labels have the same value")
+        if self.nnunet and len(self.nnunet.normalisations) != len(self.channels):
+            raise ValueError("each channel needs one normalisation")
 
     @property
     def names(self) -> dict[int, str]:

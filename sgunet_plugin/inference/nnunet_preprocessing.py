@@ -1,0 +1,69 @@
+"""nnU-Net's preprocessing without nnU-Net: crop to what is not zero, normalise, resample."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.resampling import bounding_box, slabs
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.intensity import checked_window
+from sgunet_plugin.inference.nnunet_placement import NnunetPlacement
+from sgunet_plugin.inference.postprocessing import Box
+from sgunet_plugin.inference.spec import ModelSpec, NnunetRecipe, Normalisation
+
+SMALLEST_SPREAD = 1e-8
+
+
+def preprocess_as_nnunet(
+    scans: Sequence[Volume], spec: ModelSpec, recipe: NnunetRecipe, most_voxels: int, threads: int
+) -> tuple[np.ndarray, NnunetPlacement]:
+    windows = [checked_window(scan, channel, spec.modality) for scan, channel in zip(scans, spec.channels, strict=True)]
+    nonzero = _nonzero(scans)
+    box = bounding_box(nonzero)
+    placement = NnunetPlacement(scans[0].grid, box, spec.orientation, spec.spacing, recipe.keep_slices)
+    if math.prod(placement.shape) > most_voxels:
+        raise InputError(f"at the model's spacing it is over the limit of {most_voxels:,} voxels; crop it")
+    body = None
+    if any(rule.scheme == "masked_zscore" for rule in recipe.normalisations):
+        from scipy.ndimage import binary_fill_holes  # slow to import, and few models need it
+
+        body = binary_fill_holes(nonzero[box])
+    del nonzero
+    images = [
+        placement.to_model(partial(_normalised, scan, rule, window, body, box[1:]), 0, threads)
+        for scan, rule, window in zip(scans, recipe.normalisations, windows, strict=True)
+    ]
+    return (np.stack(images) if len(images) > 1 else images[0][None]), placement
+
+
+def _nonzero(scans: Sequence[Volume]) -> np.ndarray:
+    nonzero = np.zeros(scans[0].grid.shape, bool)
+    for slab in slabs(len(nonzero), nonzero[0].size):
+        for scan in scans:
+            nonzero[slab] |= np.abs(scan.values(slab)) > 0  # NaN counts as zero, as in nnU-Net's default reader
+    return nonzero
+
+
+def _normalised(
+    scan: Volume, rule: Normalisation, window: tuple[float, float], body: np.ndarray | None, plane: Box, slices: slice
+) -> np.ndarray:
+    values = scan.values((slices, *plane))
+    if rule.scheme == "ct":
+        np.fmin(np.fmax(values, window[0], out=values), window[1], out=values)  # NaN becomes air
+    else:
+        np.nan_to_num(values, copy=False, posinf=0, neginf=0)
+    inside = body if rule.scheme == "masked_zscore" and body is not None else True
+    centre, spread = rule.mean, rule.std
+    if rule.scheme == "rescale":
+        centre, spread = values.min(), np.ptp(values)
+    elif rule.scheme in ("zscore", "masked_zscore"):
+        # Values outside the body are zero, so they change only the count.
+        count = values.size if inside is True else np.count_nonzero(inside)
+        centre = float(values.sum(dtype=np.float64) / count)
+        spread = math.sqrt(max(0, np.einsum("ijk,ijk->", values, values, dtype=np.float64) / count - centre**2))
+    np.subtract(values, centre, out=values, where=inside)
+    values /= max(spread, SMALLEST_SPREAD)
+    return values
