@@ -1,0 +1,70 @@
+"""The `fast` preset's optimiser, and learning-rate schedules as functions of progress from 0 to 1."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgunet_plugin.training.machine import has_bfloat16
+
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+#: Scales an orthogonal update to the size of a typical Adam one, so that both share a learning rate.
+ADAM_UPDATE_RMS = 0.2
+SMALLEST_MATRIX_SIDE = 16
+
+
+def poly(progress: float) -> float:
+    """The paper's schedule."""
+    return (1 - progress) ** 0.9
+
+
+def trapezoid(progress: float, warm_up: float = 0.03, decay: float = 0.7) -> float:
+    return min(0.02 + progress / warm_up, 1, (1 - progress) / decay)
+
+
+class Muon(torch.optim.AdamW):
+    """Jordan et al.'s Muon for the weights that mix channels, and AdamW for the rest.
+
+    torch's own Muon takes no convolution weights, and always computes in bfloat16, which many CPUs emulate.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float = 1e-2, weight_decay: float = 0.03) -> None:
+        trainable = [p for p in params if p.requires_grad]
+        groups = [
+            {"params": [p for p in trainable if not _mixes_channels(p)], "weight_decay": 0.0},
+            {"params": [p for p in trainable if _mixes_channels(p)], "weight_decay": weight_decay},
+        ]
+        super().__init__(groups, lr, betas=(0.9, 0.98), foreach=True)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        group = self.param_groups.pop()  # AdamW steps what is left
+        try:
+            super().step(closure)
+        finally:
+            self.param_groups.append(group)
+        momentum = group["betas"][0]
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            if not self.state[weight]:
+                self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
+            average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
+            update = _orthogonalise(weight.grad.lerp(average, momentum).flatten(1))
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.add_(update.reshape(weight.shape), alpha=-group["lr"] * ADAM_UPDATE_RMS * max(update.shape) ** 0.5)
+
+
+def _mixes_channels(weight: Tensor) -> bool:
+    return weight.ndim >= 4 and weight.shape[1] > 1 and min(len(weight), weight[0].numel()) >= SMALLEST_MATRIX_SIDE
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
+    a, b, c = NEWTON_SCHULZ
+    x = (matrix / (matrix.norm() + 1e-12)).to(torch.bfloat16 if has_bfloat16(matrix.device) else torch.float32)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
