@@ -1,0 +1,107 @@
+"""Trainers for the `fast` and `paper` networks, which take only their strides from nnU-Net's plans."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import Tensor, nn
+
+from nnunet_trainers.trainer import SGUNetTrainer
+from sgunet_plugin.nn.losses import BinaryMaskLoss, SegmentationLoss
+from sgunet_plugin.nn.networks import FastSGUNet, PaperSGUNet, Strides
+from sgunet_plugin.training.optimizers import Muon, poly, trapezoid
+from sgunet_plugin.training.shape_guidance import ShapeGuidance
+
+STAGES = 5
+
+
+class _PresetTrainer(SGUNetTrainer):
+    """One output, and a learning rate that changes with every step."""
+
+    learning_rate: float
+
+    @classmethod
+    def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
+        raise NotImplementedError
+
+    @classmethod
+    def build_network_architecture(
+        cls,
+        plans_manager: PlansManager,
+        configuration_manager: ConfigurationManager,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = False,
+    ) -> nn.Module:
+        network: Any = cls.build_preset(
+            num_input_channels, num_output_channels, configuration_manager.pool_op_kernel_sizes
+        )
+        # By this name, `-pretrained_weights` leaves the head out, so that the labels may differ.
+        network.head = nn.Sequential(OrderedDict(seg_layers=network.head))
+        return network
+
+    def initialize(self) -> None:
+        self.enable_deep_supervision = False
+        self.initial_lr = self.learning_rate
+        super().initialize()
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        """There is none to switch."""
+
+    def train_step(self, batch: dict) -> dict:
+        self.lr_scheduler.step()
+        return super().train_step(batch)
+
+
+class _Schedule:
+    """In place of nnU-Net's scheduler. It keeps no count of its own, so a resumed run needs nothing restored."""
+
+    def __init__(self, trainer: SGUNetTrainer, optimizer: torch.optim.Optimizer, shape: Callable[[float], float]):
+        self.trainer, self.optimizer, self.shape = trainer, optimizer, shape
+
+    def step(self, epoch: int | None = None) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.trainer.initial_lr * self.shape(self.trainer.progress)
+
+
+class SGUNetTrainerFast(_PresetTrainer):
+    """The `fast` network with its own optimiser, and nnU-Net's loss."""
+
+    delta = 0.5
+    learning_rate = 1e-2
+
+    @classmethod
+    def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
+        if len(planned) > 2:  # the stem takes the plans' first halving, but keeps every slice
+            stem = [1] * (len(planned[1]) - 2) + list(planned[1][-2:])
+            planned = [stem, *planned[2:]]
+        return FastSGUNet(in_channels, out_channels, planned[:STAGES], delta=cls.delta)
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, _Schedule]:
+        optimizer = Muon(self.network.parameters(), self.initial_lr)
+        return optimizer, _Schedule(self, optimizer, trapezoid)
+
+
+class SGUNetTrainerPaper(_PresetTrainer):
+    """The paper's network, losses and optimiser."""
+
+    theta1 = 5.0
+    alpha = 0.5
+    learning_rate = 1e-3
+
+    @classmethod
+    def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
+        return PaperSGUNet(in_channels, out_channels, planned[:STAGES], delta=cls.delta)
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, _Schedule]:
+        optimizer = torch.optim.Adam(self.network.parameters(), self.initial_lr)
+        return optimizer, _Schedule(self, optimizer, poly)
+
+    def build_guidance(self, **options: Any) -> ShapeGuidance:
+        return super().build_guidance(reconstruction_loss=BinaryMaskLoss(self.alpha), **options)
+
+    def _build_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+        loss = (BinaryMaskLoss if self.label_manager.has_regions else SegmentationLoss)(self.alpha)
+        return lambda logits, target: loss(logits, *self.split_ignored(target))
