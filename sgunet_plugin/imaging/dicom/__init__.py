@@ -1,0 +1,1 @@
+"""DICOM series in, SEG and RTSTRUCT out. Import from the submodules: this file loads nothing."""

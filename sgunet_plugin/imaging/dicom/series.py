@@ -1,0 +1,185 @@
+"""Finding the scans in a PACS export, and choosing among them."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice, Unusable, read_slices
+from sgunet_plugin.imaging.dicom.sources import list_sources
+from sgunet_plugin.imaging.dicom.stacks import Stack, depths, group_by, is_3d, normal_of, parallel, split_stacks
+
+DICOM_SUFFIXES = {".dcm", ".dicom", ".ima"}
+SCOUT = re.compile("locali[sz]er|scout|topogram|surview|survey", re.IGNORECASE)
+MAX_SCOUT_SLICES = 20
+#: Descriptions are free text and may name the patient, so a listing repeats only these words from them.
+PROTOCOL_WORDS = re.compile(
+    r"(?<![^\W_])(abd|abdomen|chest|thorax|pelvis|head|neck|liver|lung|bone|soft|native|plain|non|pre|post|contrast"
+    r"|art|arterial|portal|venous|delayed|late|t1w?|t2w?|dwi|adc|spir|dixon|fs|fat|water|in|out|opp|phase|mip|mpr)"
+    r"(?![^\W_])"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One 3D scan. `study` is a digest that is the same for all scans of a study.
+
+    `damage` names a file that belongs, or may belong, to the scan and cannot be read. Reading the scan refuses it,
+    so that one bad file does not stop a whole cohort from being listed.
+    """
+
+    origin: Path
+    study: str
+    description: str
+    slices: Stack = field(repr=False)
+    damage: str | None = None
+
+    @property
+    def modality(self) -> str:
+        return self.slices[0].key.modality
+
+    @property
+    def slice_count(self) -> int:
+        return len(self.slices)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files on disk that the scan is read from."""
+        return sorted({image.source.path for image in self.slices})
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The scans under a path, and one line for each other folder whose images are damaged or make no scan."""
+
+    series: list[Series]
+    unusable: list[str]
+
+
+def find_series(path: Path) -> list[Series]:
+    """The scans in a folder, zip, DICOMDIR or multi-frame file: at least one, in an order that names do not affect."""
+    found = survey(path)
+    if not found.series:
+        causes = found.unusable or ["it holds no DICOM slices; give the folder or zip of a CT or MR series"]
+        raise InputError(f"{path}: {causes[0]}")
+    return found.series
+
+
+def choose_series(series: Sequence[Series], choice: str | None) -> list[Series]:
+    """The only series, or those that `choice` names: a number in the listing, or `all`."""
+    if choice == "all" or (choice is None and len(series) == 1):
+        return list(series)
+    numbered = {str(number): one for number, one in enumerate(series, 1)}
+    if choice in numbered:
+        return [numbered[choice]]
+    cause = f"it holds {len(series)} usable series" if choice is None else f"it has no series {choice!r}"
+    listing = ", ".join(f"[{number}] {one.description}" for number, one in numbered.items())
+    raise InputError(f"{series[0].origin}: {cause}: {listing}; choose with --series N or --series all")
+
+
+def survey(path: Path) -> Survey:
+    """Like `find_series`, for a cohort: it also accounts for the folders that give no scan."""
+    with blaming(path):
+        sources = list_sources(path)
+    slices, failures = [], {}
+    for source in sources:
+        try:
+            slices += read_slices(source)
+        except Unusable as failure:
+            failures[source.name] = failure.with_traceback(None)
+    ledger = _Ledger(failures, slices)
+    series, unusable = [], {}
+    for members in sorted(group_by(slices, lambda image: image.key), key=_series_order):
+        stacks = sorted(split_stacks(members), key=lambda stack: (min(s.number for s in stack), *stack[0].position))
+        scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack)]
+        flat = [stack for stack in stacks if not is_3d(stack)]
+        for stack in scans:
+            damage = ledger.damage_to(stack) or _misfit(stack, flat)
+            series.append(Series(path, _study_key(stack[0]), _describe(stack, scans), stack, damage))
+        if not scans:
+            unusable[members[0].source.name.parent] = _why_no_scan(stacks[0])
+    # A damaged file explains more than a lone slice does, and that more than a screenshot.
+    unusable = ledger.by_folder(harmless=True) | unusable | ledger.by_folder(harmless=False)
+    used = {image.source.name.parent for one in series for image in one.slices}
+    return Survey(series, [cause for folder, cause in unusable.items() if folder not in used])
+
+
+class _Ledger:
+    """The files that gave no slice, less plain junk, and the scans that they may be lost slices of."""
+
+    def __init__(self, failures: dict[Path, Unusable], slices: list[Slice]) -> None:
+        patterns = {_name_pattern(image.source.name) for image in slices}
+        self.failures = {
+            name: failure
+            for name, failure in failures.items()
+            if failure.dicom or name.suffix.lower() in DICOM_SUFFIXES or _name_pattern(name) in patterns
+        }
+        self.suspects: dict[str | Path, list[Path]] = defaultdict(list)
+        for name, failure in self.failures.items():
+            if not failure.harmless:
+                self.suspects[failure.series_uid or name.parent].append(name)
+
+    def damage_to(self, stack: Stack) -> str | None:
+        owners: list[str | Path] = [stack[0].key.series_uid, *sorted({image.source.name.parent for image in stack})]
+        name = next((name for owner in owners for name in self.suspects.get(owner, ())), None)
+        return f"{name} {self.failures[name]}" if name else None
+
+    def by_folder(self, harmless: bool) -> dict[Path, str]:
+        failures = reversed(self.failures.items())
+        return {name.parent: f"{name} {failure}" for name, failure in failures if failure.harmless == harmless}
+
+
+def _name_pattern(name: Path) -> tuple[str, int]:
+    """Alike for `IM7` and `IM123`, or for two UIDs, but not for those and `README` or `2.txt`."""
+    suffix = name.suffix.lower() if name.suffix[1:].isalpha() else ""
+    return suffix, 0 if re.search(r"\d", name.name) else len(name.name)
+
+
+def _misfit(stack: Stack, flat: list[Stack]) -> str | None:
+    """A slice in the scan's own series and plane that does not fit it is damaged, not a separate picture."""
+    for image, *_ in flat:
+        if parallel(image, stack[0]):
+            return f"{image.source.name} differs from the other slices in size or spacing; export it again or remove it"
+    return None
+
+
+def _is_scout(stack: Stack) -> bool:
+    return len(stack) <= MAX_SCOUT_SLICES and bool(SCOUT.search(stack[0].description))
+
+
+def _why_no_scan(stack: Stack) -> str:
+    if is_3d(stack):
+        found = "is part of a scout"
+    else:
+        found = "is a single slice" if len(stack) == 1 else f"is one of {len(stack)} at one position, a time series"
+    return f"{stack[0].source.name} {found}; give the folder or zip of a whole 3D scan"
+
+
+def _series_order(members: list[Slice]) -> tuple:
+    key = members[0].key
+    return _study_key(members[0]), key.number.zfill(12), key
+
+
+def _study_key(image: Slice) -> str:
+    identity = image.key.study_uid or image.source.name.parent.resolve()
+    return hashlib.sha256(f"{image.key.patient}\\{identity}".encode(errors="replace")).hexdigest()[:12]
+
+
+def _describe(stack: Stack, siblings: list[Stack]) -> str:
+    """`CT #4 axial 512×512×220 at 2.5 mm (portal venous)`."""
+    first = stack[0]
+    notes = PROTOCOL_WORDS.findall(first.description.lower())
+    for keyword, label in DISTINCTIONS.items():
+        if len({sibling[0].distinctions[keyword] for sibling in siblings}) > 1:
+            notes.append(" ".join([label, *re.findall(r"[\w.]+", first.distinctions[keyword])]))
+    words = [
+        first.key.modality if first.key.modality.isalpha() else "",
+        f"#{first.key.number}" if first.key.number.isdigit() else "",
+        ("sagittal", "coronal", "axial")[abs(normal_of(first)).argmax()],
+        f"{first.shape[1]}×{first.shape[0]}×{len(stack)} at {depths(stack)[-1] / (len(stack) - 1):.3g} mm",
+        f"({' '.join(notes)})" if notes else "",
+    ]
+    return " ".join(filter(None, words))
