@@ -284,6 +284,9 @@ def test_a_corrupt_header_never_loses_a_slice_or_shows_a_traceback(tmp_path_fact
     ("change", "expected"),
     [
         ({"Rows": 15}, "differs from the other slices"),
+        ({"SeriesInstanceUID": "1.2"}, "differs from the other slices"),
+        ({"SamplesPerPixel": 3}, "truncated or corrupt"),
+        ({"ImageOrientationPatient": [0, 1, 0, 1, 0, 0]}, "differs from the other slices"),
         ({"ImagePositionPatient": ""}, "has no valid ImagePositionPatient"),
         ({"ImagePositionPatient": [0, 0, 4.5]}, "to the side"),
         ({"PixelSpacing": [0, 0]}, "spacing of 0×0 mm"),

@@ -1,14 +1,17 @@
 """What one file's header says about the slices in it."""
 
+import logging
 import warnings
 import zlib
 from dataclasses import dataclass
+from functools import cache
 from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.filereader import read_dataset, read_partial, read_preamble
+from pydicom.tag import Tag
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.dicom.sources import Source
@@ -16,6 +19,7 @@ from sgunet_plugin.imaging.volume import by
 
 # pydicom's complaints about off-standard values quote them, and they may identify the patient.
 warnings.filterwarnings("ignore", module="pydicom")
+logging.getLogger("pydicom").setLevel(logging.CRITICAL)
 
 #: Most headers end within the first of these. The last is the limit, and also what a deflated file may expand to.
 HEADER_BYTES = (2**14, 2**18, 2**22, 2**26)
@@ -50,6 +54,7 @@ FUNCTIONAL_GROUPS = (
     "MRImageFrameTypeSequence",
     "CTImageFrameTypeSequence",
 )
+_tag = cache(Tag)
 
 
 class SeriesKey(NamedTuple):
@@ -154,6 +159,10 @@ def read_header(source: Source) -> tuple[Dataset, bool] | None:
     raise Unusable(f"has a header of over {HEADER_BYTES[-1] // 2**20} MiB, the limit; remove it")
 
 
+def is_screenshot(key: SeriesKey) -> bool:
+    return "Secondary Capture" in uid.UID(key.sop_class).name
+
+
 def _file_meta(head: bytes) -> tuple[Dataset, int]:
     """The file meta elements, and where they end."""
     stream = BytesIO(head)
@@ -176,7 +185,7 @@ def _is_no_scan(dataset: Dataset) -> bool:
 
 def _slices(source: Source, dataset: Dataset) -> list[Slice]:
     series_uid, sop_class = _text(dataset, "SeriesInstanceUID"), _text(dataset, "SOPClassUID")
-    if dataset.get("SamplesPerPixel", 1) != 1 or dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
+    if _text(dataset, "PhotometricInterpretation").startswith(("RGB", "YBR", "PALETTE")):
         raise Unusable("is an RGB picture; give the scanner's greyscale slices", harmless=True)
     description = _text(dataset, "SeriesDescription")
     key = SeriesKey(
@@ -234,8 +243,7 @@ def _flatten(*functional_groups: Dataset) -> dict[Any, Any]:
 def _vector(dataset: Dataset, keyword: str, length: int, key: SeriesKey) -> np.ndarray:
     vector = np.array(dataset.get(keyword) or (), float)
     if vector.shape != (length,) or not np.isfinite(vector).all():
-        is_picture = "Secondary Capture" in uid.UID(key.sop_class).name
-        raise Unusable(f"has no valid {keyword}; export it again with its geometry", key.series_uid, is_picture)
+        raise Unusable(f"has no valid {keyword}; export it again with its geometry", key.series_uid, is_screenshot(key))
     return vector
 
 
@@ -244,5 +252,6 @@ def _number(dataset: Dataset, keyword: str, default: float) -> float:
 
 
 def _text(dataset: Dataset, keyword: str) -> str:
-    value = dataset.get(keyword)
+    tag = _tag(keyword)  # by keyword, each absent element would cost an exception
+    value = dataset[tag].value if tag in dataset else None
     return "" if value is None else str(value).strip()

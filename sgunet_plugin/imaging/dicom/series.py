@@ -3,14 +3,14 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice, Unusable, read_slices
+from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice, Unusable, is_screenshot, read_slices
 from sgunet_plugin.imaging.dicom.sources import list_sources
-from sgunet_plugin.imaging.dicom.stacks import Stack, depths, group_by, is_3d, normal_of, parallel, split_stacks
+from sgunet_plugin.imaging.dicom.stacks import Stack, depths, group_by, is_3d, misfit, normal_of, split_stacks
 
 DICOM_SUFFIXES = {".dcm", ".dicom", ".ima"}
 SCOUT = re.compile("locali[sz]er|scout|topogram|surview|survey", re.IGNORECASE)
@@ -60,7 +60,7 @@ class Survey:
 
 
 def find_series(path: Path) -> list[Series]:
-    """The scans in a folder, zip, DICOMDIR or multi-frame file: at least one, in an order that names do not affect."""
+    """The scans in a folder, zip, DICOMDIR or multi-frame file: at least one, by study and series number."""
     found = survey(path)
     if not found.series:
         causes = found.unusable or ["it holds no DICOM slices; give the folder or zip of a CT or MR series"]
@@ -91,16 +91,16 @@ def survey(path: Path) -> Survey:
         except Unusable as failure:
             failures[source.name] = failure.with_traceback(None)
     ledger = _Ledger(failures, slices)
-    series, unusable = [], {}
+    found: list[tuple[Stack, str]] = []
+    unusable = {}
     for members in sorted(group_by(slices, lambda image: image.key), key=_series_order):
         stacks = sorted(split_stacks(members), key=lambda stack: (min(s.number for s in stack), *stack[0].position))
+        ledger.add_strays(stack[0] for stack in stacks if len(stack) == 1)
         scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack)]
-        flat = [stack for stack in stacks if not is_3d(stack)]
-        for stack in scans:
-            damage = ledger.damage_to(stack) or _misfit(stack, flat)
-            series.append(Series(path, _study_key(stack[0]), _describe(stack, scans), stack, damage))
+        found += zip(scans, _describe(scans), strict=True)
         if not scans:
             unusable[members[0].source.name.parent] = _why_no_scan(stacks[0])
+    series = [Series(path, _study_key(stack[0]), text, stack, ledger.damage_to(stack)) for stack, text in found]
     # A damaged file explains more than a lone slice does, and that more than a screenshot.
     unusable = ledger.by_folder(harmless=True) | unusable | ledger.by_folder(harmless=False)
     used = {image.source.name.parent for one in series for image in one.slices}
@@ -108,7 +108,7 @@ def survey(path: Path) -> Survey:
 
 
 class _Ledger:
-    """The files that gave no slice, less plain junk, and the scans that they may be lost slices of."""
+    """Files that gave no slice, less plain junk, and slices that joined no stack: a scan may have lost them."""
 
     def __init__(self, failures: dict[Path, Unusable], slices: list[Slice]) -> None:
         patterns = {_name_pattern(image.source.name) for image in slices}
@@ -117,15 +117,26 @@ class _Ledger:
             for name, failure in failures.items()
             if failure.dicom or name.suffix.lower() in DICOM_SUFFIXES or _name_pattern(name) in patterns
         }
+        self.strays: dict[str | Path, list[Slice]] = defaultdict(list)
         self.suspects: dict[str | Path, list[Path]] = defaultdict(list)
         for name, failure in self.failures.items():
             if not failure.harmless:
                 self.suspects[failure.series_uid or name.parent].append(name)
 
+    def add_strays(self, slices: Iterable[Slice]) -> None:
+        for image in slices:
+            if not is_screenshot(image.key):
+                self.strays[image.source.name.parent].append(image)
+                if image.key.series_uid:
+                    self.strays[image.key.series_uid].append(image)
+
     def damage_to(self, stack: Stack) -> str | None:
         owners: list[str | Path] = [stack[0].key.series_uid, *sorted({image.source.name.parent for image in stack})]
-        name = next((name for owner in owners for name in self.suspects.get(owner, ())), None)
-        return f"{name} {self.failures[name]}" if name else None
+        if name := next((name for owner in owners for name in self.suspects.get(owner, ())), None):
+            return f"{name} {self.failures[name]}"
+        if stray := misfit(stack, (image for owner in owners for image in self.strays.get(owner, ()))):
+            return f"{stray.source.name} differs from the other slices in its header; export it again or remove it"
+        return None
 
     def by_folder(self, harmless: bool) -> dict[Path, str]:
         failures = reversed(self.failures.items())
@@ -136,14 +147,6 @@ def _name_pattern(name: Path) -> tuple[str, int]:
     """Alike for `IM7` and `IM123`, or for two UIDs, but not for those and `README` or `2.txt`."""
     suffix = name.suffix.lower() if name.suffix[1:].isalpha() else ""
     return suffix, 0 if re.search(r"\d", name.name) else len(name.name)
-
-
-def _misfit(stack: Stack, flat: list[Stack]) -> str | None:
-    """A slice in the scan's own series and plane that does not fit it is damaged, not a separate picture."""
-    for image, *_ in flat:
-        if parallel(image, stack[0]):
-            return f"{image.source.name} differs from the other slices in size or spacing; export it again or remove it"
-    return None
 
 
 def _is_scout(stack: Stack) -> bool:
@@ -168,18 +171,19 @@ def _study_key(image: Slice) -> str:
     return hashlib.sha256(f"{image.key.patient}\\{identity}".encode(errors="replace")).hexdigest()[:12]
 
 
-def _describe(stack: Stack, siblings: list[Stack]) -> str:
-    """`CT #4 axial 512×512×220 at 2.5 mm (portal venous)`."""
-    first = stack[0]
-    notes = PROTOCOL_WORDS.findall(first.description.lower())
-    for keyword, label in DISTINCTIONS.items():
-        if len({sibling[0].distinctions[keyword] for sibling in siblings}) > 1:
-            notes.append(" ".join([label, *re.findall(r"[\w.]+", first.distinctions[keyword])]))
-    words = [
-        first.key.modality if first.key.modality.isalpha() else "",
-        f"#{first.key.number}" if first.key.number.isdigit() else "",
-        ("sagittal", "coronal", "axial")[abs(normal_of(first)).argmax()],
-        f"{first.shape[1]}×{first.shape[0]}×{len(stack)} at {depths(stack)[-1] / (len(stack) - 1):.3g} mm",
-        f"({' '.join(notes)})" if notes else "",
-    ]
-    return " ".join(filter(None, words))
+def _describe(scans: list[Stack]) -> Iterator[str]:
+    """`CT #4 axial 512×512×220 at 2.5 mm (portal venous)` for each scan of a series, with what tells them apart."""
+    differing = [keyword for keyword in DISTINCTIONS if len({stack[0].distinctions[keyword] for stack in scans}) > 1]
+    for stack in scans:
+        first = stack[0]
+        notes = PROTOCOL_WORDS.findall(first.description.lower())
+        for keyword in differing:
+            notes += [DISTINCTIONS[keyword], *re.findall(r"[\w.]+", first.distinctions[keyword])]
+        words = [
+            first.key.modality if first.key.modality.isalpha() else "",
+            f"#{first.key.number}" if first.key.number.isdigit() else "",
+            ("sagittal", "coronal", "axial")[abs(normal_of(first)).argmax()],
+            f"{first.shape[1]}×{first.shape[0]}×{len(stack)} at {depths(stack)[-1] / (len(stack) - 1):.3g} mm",
+            f"({' '.join(notes)})" if notes else "",
+        ]
+        yield " ".join(filter(None, words))

@@ -39,7 +39,7 @@ def split_stacks(slices: Stack) -> list[Stack]:
     planes: list[Stack] = []
     for image, *_ in copies:
         # Looking back a fixed way keeps this linear for a series of rotating views.
-        plane = next((p for p in planes[-32:] if parallel(p[0], image) and _same_size(p[0], image)), None)
+        plane = next((p for p in planes[-32:] if _parallel(p[0], image) and _same_size(p[0], image)), None)
         if plane is None:
             planes.append([image])
         else:
@@ -50,7 +50,7 @@ def split_stacks(slices: Stack) -> list[Stack]:
     return [stack for plane in planes for stack in _split_repeats(plane)]
 
 
-def parallel(one: Slice, other: Slice) -> bool:
+def _parallel(one: Slice, other: Slice) -> bool:
     return abs(one.orientation - other.orientation).max() < SAME_COSINE
 
 
@@ -66,6 +66,17 @@ def depths(stack: Stack) -> np.ndarray:
 
 def is_3d(stack: Stack) -> bool:
     return depths(stack)[-1] > SAME_POSITION_MM
+
+
+def misfit(stack: Stack, strays: Iterable[Slice]) -> Slice | None:
+    """A stray that is no separate picture: it is in the stack's series and plane, or where a slice of it is due."""
+    positions = np.array([image.position for image in stack])
+    step = np.median(np.linalg.norm(np.diff(positions, axis=0), axis=1))
+    for stray in strays:
+        is_due = abs(np.linalg.norm(positions - stray.position, axis=1).min() - step) <= min(ROUNDING_MM, step / 4)
+        if is_due or (stray.key == stack[0].key and _parallel(stray, stack[0])):
+            return stray
+    return None
 
 
 def _same_size(one: Slice, other: Slice) -> bool:

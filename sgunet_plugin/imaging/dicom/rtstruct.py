@@ -1,0 +1,107 @@
+"""Writing a mask as an RT Structure Set."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.charset import default_encoding
+from pydicom.dataelem import RawDataElement
+from pydicom.tag import Tag
+
+from sgunet_plugin.imaging.dicom import derived
+from sgunet_plugin.imaging.dicom.contours import outlines
+from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
+from sgunet_plugin.imaging.dicom.headers import Slice
+from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
+from sgunet_plugin.imaging.volume import Volume
+
+#: The class by which planning systems expect the study to be named, though the standard has retired it.
+STUDY_SOP_CLASS = "1.2.840.10008.3.1.2.3.1"
+CONTOUR_DATA = Tag("ContourData")
+
+
+def write_rtstruct(mask: Volume, path: Path) -> None:
+    """Each ROI's number is its label value. Absent organs are left out, unless all are: a set needs an ROI."""
+    slices = derived.slices_of(mask, rtstruct=True)
+    contours: dict[int, list[Dataset]] = defaultdict(list)
+    for image, plane, values in zip(slices, mask.voxels, derived.labels_by_slice(mask), strict=True):
+        for value in values:
+            contours[value] += [_contour(image, polygon) for polygon in outlines(plane == value)]
+    names = derived.label_names(mask, set(contours))
+    names = {value: name for value, name in names.items() if value in contours} or names
+    dataset = derived.new_instance(mask.header)
+    structure_set = item(
+        SOPClassUID=uid.RTStructureSetStorage,
+        Modality="RTSTRUCT",
+        OperatorsName="",
+        StructureSetLabel=derived.PRODUCT,
+        StructureSetDate=dataset.SeriesDate,
+        StructureSetTime=dataset.SeriesTime,
+        ApprovalStatus="UNAPPROVED",
+        ReferencedFrameOfReferenceSequence=[_frame_of_reference(slices)],
+        StructureSetROISequence=[_roi(value, name, dataset.FrameOfReferenceUID) for value, name in names.items()],
+        ROIContourSequence=[_roi_contours(value, name, contours[value]) for value, name in names.items()],
+        RTROIObservationsSequence=[_observation(value, name) for value, name in names.items()],
+    )
+    dataset.update(structure_set)
+    # With explicit value representations, a contour could not be longer than 64 kB.
+    derived.save(dataset, path, uid.ImplicitVRLittleEndian, names)
+
+
+def _frame_of_reference(slices: list[Slice]) -> Dataset:
+    key = slices[0].key
+    series = item(SeriesInstanceUID=key.series_uid, ContourImageSequence=[reference(image) for image in slices])
+    study = item(
+        ReferencedSOPClassUID=STUDY_SOP_CLASS,
+        ReferencedSOPInstanceUID=key.study_uid,
+        RTReferencedSeriesSequence=[series],
+    )
+    return item(FrameOfReferenceUID=key.frame_of_reference, RTReferencedStudySequence=[study])
+
+
+def _roi(value: int, name: str, frame_of_reference: str) -> Dataset:
+    return item(
+        ROINumber=value,
+        ROIName=name,
+        ReferencedFrameOfReferenceUID=frame_of_reference,
+        ROIGenerationAlgorithm="AUTOMATIC",
+    )
+
+
+def _roi_contours(value: int, name: str, contours: list[Dataset]) -> Dataset:
+    roi = item(ReferencedROINumber=value, ROIDisplayColor=list(colour(name, value)))
+    if contours:
+        roi.ContourSequence = contours
+    return roi
+
+
+def _contour(image: Slice, polygon: np.ndarray) -> Dataset:
+    steps = image.orientation.reshape(2, 3)[::-1] * image.spacing[:, None]
+    points = image.position + polygon @ steps
+    contour = item(
+        ContourImageSequence=[reference(image)],
+        ContourGeometricType="CLOSED_PLANAR",
+        NumberOfContourPoints=len(points),
+    )
+    # Given as numbers, each coordinate would become an object of pydicom's, at many times the cost.
+    text = "\\".join(map(str, points.round(4).ravel().tolist())).encode()
+    text += b" " * (len(text) % 2)
+    contour[CONTOUR_DATA] = RawDataElement(CONTOUR_DATA, "DS", len(text), text, 0, True, True)
+    contour.set_original_encoding(True, True, default_encoding)
+    return contour
+
+
+def _observation(value: int, name: str) -> Dataset:
+    category, kind, laterality = coding(name)
+    identification = code_item(kind)
+    if laterality:
+        identification.SegmentedPropertyTypeModifierCodeSequence = [code_item(laterality)]
+    return item(
+        ObservationNumber=value,
+        ReferencedROINumber=value,
+        SegmentedPropertyCategoryCodeSequence=[code_item(category)],
+        RTROIIdentificationCodeSequence=[identification],
+        RTROIInterpretedType="ORGAN" if category == ANATOMICAL_STRUCTURE else "",
+        ROIInterpreter="",
+    )
