@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nnunet_setups import make_plans
 from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -44,32 +45,6 @@ def our_spec(scheme, spacing, transpose=(0, 1, 2), two_d=False, regions=False):
     )
 
 
-def their_plans(scheme, spacing, transpose, two_d):
-    configuration = {
-        "architecture": {},
-        "spacing": list(spacing[two_d:]),
-        "normalization_schemes": [SCHEMES[scheme]],
-        "use_mask_for_norm": [scheme == "masked_zscore"],
-    }
-    for kind, order in {"data": 3, "seg": 1, "probabilities": 1}.items():
-        configuration[f"resampling_fn_{kind}"] = "resample_data_or_seg_to_shape"
-        configuration[f"resampling_fn_{kind}_kwargs"] = {
-            "is_seg": kind == "seg",
-            "order": order,
-            "force_separate_z": None,
-        }
-    intensities = {"mean": 90, "std": 40, "percentile_00_5": -50, "percentile_99_5": 170}
-    plans = PlansManager(
-        {
-            "transpose_forward": list(transpose),
-            "transpose_backward": np.argsort(transpose).tolist(),
-            "foreground_intensity_properties_per_channel": {"0": intensities},
-            "configurations": {"only": configuration},
-        }
-    )
-    return plans, plans.get_configuration("only")
-
-
 def scan_with_zeros(spacing):
     """Zeros around the body to crop, and a hole in it to fill."""
     scan, _ = make_phantom(
@@ -85,7 +60,8 @@ def scan_with_zeros(spacing):
 @given(SPACINGS, SPACINGS, st.permutations(range(3)), st.booleans(), st.booleans(), st.sampled_from(ORDERS))
 def test_the_recipe_is_nnunets_in_any_voxel_order(scheme, own, target, transpose, two_d, regions, order):
     scan, dataset = scan_with_zeros(own), REGIONS if regions else LABELS
-    plans, configuration = their_plans(scheme, target, transpose, two_d)
+    plans = PlansManager(make_plans([SCHEMES[scheme]], target, transpose, masked=scheme == "masked_zscore"))
+    configuration = plans.get_configuration("2d" if two_d else "3d_fullres")
     expected, _, properties = DefaultPreprocessor(False).run_case_npy(
         scan.voxels[None], None, {"spacing": own}, plans, configuration, dataset
     )
