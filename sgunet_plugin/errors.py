@@ -1,5 +1,7 @@
 """The one exception that users are meant to see, and how it reaches them."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,16 +30,23 @@ def needing_extra(extra: str) -> Iterator[None]:
         raise InputError(f'{error.name} is not installed; in the source folder, pip install ".[{extra}]"') from None
 
 
+def one_line(error: BaseException) -> str | None:
+    """What to tell the user if the fault is in the input or the machine. Our own faults keep their traceback."""
+    cause: BaseException | None = error
+    # MONAI wraps whatever a config or a transform raises.
+    while cause is not None and not isinstance(cause, InputError | OSError | MemoryError):
+        cause = cause.__cause__
+    return None if cause is None else "error: " + (" ".join(str(cause).split()) or "out of memory")
+
+
 @contextmanager
 def exit_with_one_line() -> Iterator[None]:
-    """End the process with a message instead of a traceback when the fault is in the input or the machine."""
     try:
         yield
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
     except Exception as error:
-        cause: BaseException | None = error
-        # MONAI wraps whatever a config or a transform raises.
-        while cause is not None and not isinstance(cause, InputError | OSError | MemoryError):
-            cause = cause.__cause__
-        if cause is None:
-            raise
-        raise SystemExit("error: " + (" ".join(str(cause).split()) or "out of memory")) from None
+        if message := one_line(error):
+            raise SystemExit(message) from None
+        raise

@@ -48,3 +48,9 @@ def as_published(real_data, tmp_path_factory):
     with tarfile.open(real_data / "as_published.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder / "as_published"
+
+
+@pytest.fixture(scope="session")
+def phantom_model():
+    """A tiny model file of format version 1, trained on phantoms 1-4 and 6-9. Every release must still open it."""
+    return Path(__file__).parent / "fixtures" / "phantom.onnx"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,10 @@ class Volume:
             values *= self.slope
             values += self.intercept
         return values
+
+    def with_labels(self, labels: np.ndarray, names: Mapping[int, str]) -> "Volume":
+        """A mask on this scan's grid."""
+        return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names)
 
 
 def check_size(size: Sequence[int]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """A model file, opened in ONNX Runtime."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +51,7 @@ class Model:
             margins = predict_margins(image, self.spec, self.logits)
             del image
             voxels = postprocess(margins, placement, self.spec, self.threads)
-        return replace(scans[0], voxels=voxels, slope=1.0, intercept=0.0, names=self.spec.names)
+        return scans[0].with_labels(voxels, self.spec.names)
 
 
 def _open_session(path: Path, threads: int, device: str) -> onnxruntime.InferenceSession:

@@ -89,7 +89,7 @@ class FastSGUNet(_SliceNetwork):
         in_channels: int,
         out_channels: int,
         strides: Strides = ((2, 2),) * 5,
-        widths: Sequence[int] = (16, 32, 64, 128, 192),
+        widths: Sequence[int] = (16, 64, 128, 192, 256),
         depths: Sequence[int] = (1, 2, 3, 3, 3),
         delta: float = 0.5,
     ) -> None:
@@ -116,7 +116,7 @@ class FastSGUNet(_SliceNetwork):
         batch = x.shape[0]
         if self.spatial_dims == 3:
             padded = F.pad(x, (0, 0, 0, 0, 1, 1))
-            x = to_slices(torch.cat([padded[:, :, :-2], x, padded[:, :, 2:]], dim=1))
+            x = torch.cat([to_slices(part) for part in (padded[:, :, :-2], x, padded[:, :, 2:])], dim=1)
         x = self.stem(_channels_last(x))
         skips = []
         for stage, units in enumerate(self.encoder):

@@ -1,1 +1,1 @@
-"""The alternating step, the MONAI engine and transforms, and export."""
+"""The alternating step, planning, augmentation, optimisers and export."""

@@ -1,0 +1,98 @@
+"""Reading every case once before training: to check it, and to learn what planning needs."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from sgunet_plugin.datasets.selection import Case, Selection
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.imaging.io import read_mask, read_volume
+from sgunet_plugin.imaging.volume import Grid, Volume, by
+from sgunet_plugin.inference.intensity import looks_like_hounsfield, sample_values
+from sgunet_plugin.threads import default_threads
+
+FOREGROUND_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    name: str
+    grid: Grid
+    scan_digest: str
+    mask_digest: str
+    classes: frozenset[int]
+    # One entry for each channel:
+    hounsfield: list[bool]
+    value_range: list[tuple[float, float]]
+    foreground: list[np.ndarray]
+
+
+def read_case(case: Case) -> tuple[list[Volume], Volume]:
+    """A case's images, and its mask as network outputs."""
+    scans = [read_volume(Path(path)) for path in case["image"]]
+    grid = scans[0].grid
+    mask = read_mask(Path(case["label"])) if case["label"] else Volume(np.zeros(grid.shape, np.uint8), grid)
+    for what, other in [("mask", mask.grid), *((f"channel {i}", scan.grid) for i, scan in enumerate(scans))]:
+        if other.shape != grid.shape:
+            raise InputError(f"its {what} has {by(other.shape[::-1])} voxels, but its image {by(grid.shape[::-1])}")
+        if not grid.matches(other):
+            raise InputError(f"its {what} lies {grid.distance_to(other):.2g} mm from its image; put both on one grid")
+    classes = np.zeros(grid.shape, np.uint8)
+    table = np.full(max(int(mask.voxels.max()), *case["classes"]) + 1, -1, np.int16)
+    table[list(case["classes"])] = list(case["classes"].values())
+    for index, plane in enumerate(mask.voxels):
+        classes[index] = mapped = table[plane]
+        if mapped.min() < 0:
+            raise InputError(f"its mask holds label {plane[mapped < 0][0]}, which dataset.json does not list")
+    return scans, Volume(classes, grid)
+
+
+def survey(selection: Selection) -> list[CaseFacts]:
+    """Facts about the training cases, then the validation ones. Raises for the first case at fault."""
+    cases = [*selection.train, *selection.validation]
+    with ThreadPoolExecutor(default_threads()) as pool:
+        try:
+            facts = list(tqdm(pool.map(_facts, cases), "Checking cases", len(cases), leave=False, disable=None))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    _check_no_leak(facts[: len(selection.train)], facts[len(selection.train) :])
+    return facts
+
+
+def _facts(case: Case) -> CaseFacts:
+    with blaming(f"case {case['name']}"):
+        scans, mask = read_case(case)
+        samples = [sample_values(scan) for scan in scans]
+        if any(len(values) == 0 or values.min() == values.max() for values in samples):
+            raise InputError("its image is blank; replace or remove the case")
+    inside = np.flatnonzero(mask.voxels)
+    chosen = np.unravel_index(inside[:: max(1, len(inside) // FOREGROUND_SAMPLES)], mask.grid.shape)
+    return CaseFacts(
+        name=case["name"],
+        grid=mask.grid,
+        scan_digest=_digest(*(scan.voxels for scan in scans)),
+        mask_digest=_digest(mask.voxels),
+        classes=frozenset(np.flatnonzero(np.bincount(mask.voxels.ravel()[inside])).tolist()),
+        hounsfield=[looks_like_hounsfield(values) for values in samples],
+        value_range=[(float(values.min()), float(values.max())) for values in samples],
+        foreground=[scan.values(chosen) for scan in scans],
+    )
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _check_no_leak(train: Sequence[CaseFacts], validation: Sequence[CaseFacts]) -> None:
+    trained_on = {facts.scan_digest: facts.name for facts in train}
+    for facts in validation:
+        if twin := trained_on.get(facts.scan_digest):
+            raise InputError(f"case {facts.name}: it is for validation, but is the same scan as {twin}; remove one")

@@ -1,0 +1,58 @@
+"""What abdominal scans show in practice and public datasets lack. These assume that labels are whole organs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgunet_plugin.training.augmentation import RandomChange, blur_in_plane
+
+UNENHANCED_HU = (25, 55)
+#: Unlabelled voxels between these turn from enhanced tissue into bone, which contrast does not change.
+BONE_HU = (170, 260)
+
+
+class RandContrastPhased(RandomChange):
+    """Scales CT's enhancement: away for an unenhanced scan, or differently in each organ for another phase."""
+
+    def __init__(self, prob: float, window: Sequence[float]) -> None:
+        super().__init__(prob)
+        self.low, self.range = window[0], window[1] - window[0]
+
+    def change(self, image: Tensor, label: Tensor) -> Tensor:
+        unenhanced = self.R.rand() < 0.55
+        kept = self.R.uniform(0, 0.25) + self.R.uniform(0, 0.12, 256) if unenhanced else self.R.uniform(0.3, 1.5, 256)
+        offsets = self.R.normal(0, 9, 256) / self.range
+        offsets[0] = 0
+        index = label.int()
+        kept_map, offset_map = (blur_in_plane(torch.tensor(t, dtype=torch.float32)[index]) for t in (kept, offsets))
+        base, soft, bone = ((hu - self.low) / self.range for hu in (self.R.uniform(*UNENHANCED_HU), *BONE_HU))
+        smooth = blur_in_plane(image)  # the noise stays
+        enhancement = (smooth - base).clamp_(min=0)
+        enhancement *= 1 - ((smooth - soft) / (bone - soft)).clamp_(0, 1) * (label == 0)
+        if not unenhanced:  # an arterial spleen is mottled
+            kept_map += (
+                0.2 * self.R.rand() * self.smooth_field(image.shape[1:], [max(2, n // 5) for n in image.shape[1:]])
+            )
+        return (image + offset_map).addcmul_(enhancement, kept_map - 1).clamp_(0, 1)
+
+
+class RandLesionsd(RandomChange):
+    """Tumours and cysts, few or many, inside one of the outputs in `organs`. They stay part of the organ."""
+
+    def __init__(self, prob: float, organs: Sequence[int], spacing: Sequence[float], levels: Sequence[float]) -> None:
+        super().__init__(prob)
+        self.organs, self.spacing, self.levels = organs, np.array(spacing), levels
+
+    def change(self, image: Tensor, label: Tensor) -> Tensor:
+        organ = label == int(self.R.choice(self.organs))
+        if not organ.any():
+            return image
+        shape = image.shape[1:]
+        cells = np.ceil(self.spacing * shape / self.R.uniform(12, 45)).astype(int) + 1
+        field = self.smooth_field(shape, cells.tolist())
+        lesions = field.sub_(self.R.uniform(0.1, 1.1)).mul_(self.R.uniform(4, 12)).clamp_(0, 1)
+        lesions = lesions * blur_in_plane(organ.float()).mul_(2).sub_(1).clamp_(min=0)
+        texture = image - blur_in_plane(image)
+        return image.lerp(texture.add_(self.R.uniform(*self.levels)), lesions).clamp_(0, 1)

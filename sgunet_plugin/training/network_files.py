@@ -1,0 +1,135 @@
+"""Describing a network in data, so that a checkpoint or a model file can rebuild it without running its own code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc import locate
+from typing import Any
+
+import msgspec
+import onnx
+import torch
+from torch import Tensor, nn
+
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.imaging.volume import by
+from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.shipped import model_path
+from sgunet_plugin.inference.spec import FORMAT_VERSION, METADATA_KEY, ModelSpec, decode_spec, encode_spec
+from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
+from sgunet_plugin.training.checkpoints import load_safely
+from sgunet_plugin.training.export import write_model
+
+DEFINITION_KEY = "sgunet_network"
+TRUSTED_PACKAGES = ("sgunet_plugin.nn.", "monai.networks.nets.")
+WRAPPER_PREFIX = "network."
+
+
+@dataclass(frozen=True)
+class TrainedNetwork:
+    """`definition` is a bundle's `network_def`: a `_target_` and its arguments. It takes `spatial_dims` axes."""
+
+    spec: ModelSpec
+    definition: dict[str, Any]
+    spatial_dims: int
+    weights: dict[str, Tensor]
+
+    def description(self) -> dict[str, Any]:
+        """All but the weights. The spec is one string, in which MONAI's parser finds nothing to run."""
+        return {"spec": encode_spec(self.spec), "definition": self.definition, "spatial_dims": self.spatial_dims}
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any], weights: dict[str, Tensor]) -> "TrainedNetwork":
+        return cls(decode_spec(description["spec"]), description["definition"], description["spatial_dims"], weights)
+
+    def build(self) -> nn.Module:
+        options = dict(self.definition)
+        target = str(options.pop("_target_", None))
+        kind = locate(target) if target.startswith(TRUSTED_PACKAGES) else None
+        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+            raise InputError(f"its network, {target}, is neither ours nor MONAI's; use the run's own model.onnx")
+        try:
+            network = kind(**options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"its network cannot be built ({error})") from None
+        load_weights(network, self.weights)
+        return network
+
+    def export(self, path: Path, network: nn.Module | None = None) -> None:
+        network = network or self.build()
+        description = json.dumps({"definition": self.definition, "spatial_dims": self.spatial_dims})
+        wrapped = VolumeNetwork(network, self.spatial_dims, len(self.spec.labels))
+        write_model(wrapped, with_score_stride(self.spec, network), path, {DEFINITION_KEY: description})
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Every weight must be there; only a model file's lack of batch counters is forgiven."""
+    counters = {name: n for name, n in network.state_dict().items() if name.endswith("num_batches_tracked")}
+    try:
+        network.load_state_dict(counters | weights)
+    except RuntimeError as error:
+        raise InputError(f"its weights do not fit the network ({str(error)[:200]})") from None
+
+
+def with_score_stride(spec: ModelSpec, network: nn.Module) -> ModelSpec:
+    return msgspec.structs.replace(spec, tiling=msgspec.structs.replace(spec.tiling, stride=score_stride(network)))
+
+
+def read_trained(source: str | Path) -> TrainedNetwork:
+    """From `ct`, `mr`, a model file, or a run's folder, `checkpoint.pt` or `models/model.pt`."""
+    path = Path(source)
+    if path.is_dir() and not (path / "model.onnx").exists():
+        path /= "checkpoint.pt"
+    if path.suffix != ".pt":
+        return _from_model_file(model_path(source))
+    content = load_safely(path)
+    with blaming(path):
+        if isinstance(content, Mapping) and "trained" in content:
+            check_version(content)
+            return TrainedNetwork.from_description(content["trained"], content["trained"]["weights"])
+        # Bare weights, as the model zoo wants them, are described by the bundle around them.
+        config = path.resolve().parents[1] / "configs" / "metadata.json"
+        if not config.is_file() or not isinstance(content, Mapping):
+            raise InputError("it is neither a checkpoint.pt nor the models/model.pt of a bundle; give one of those")
+        try:
+            return TrainedNetwork.from_description(json.loads(config.read_bytes())[METADATA_KEY], dict(content))
+        except (json.JSONDecodeError, KeyError, TypeError):
+            raise InputError(f"{config} does not describe it; give the run's checkpoint.pt") from None
+
+
+def check_version(checkpoint: Mapping[str, Any]) -> None:
+    if (version := checkpoint.get("format_version")) != FORMAT_VERSION:
+        raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
+
+
+def _from_model_file(path: Path) -> TrainedNetwork:
+    spec = Model(path, threads=1).spec
+    model = onnx.load(path, load_external_data=False)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if DEFINITION_KEY not in metadata:
+        raise InputError(f"{path}: it was not trained through the bundle, so its network cannot be rebuilt")
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    # The exporter stores equal tensors once.
+    arrays |= {
+        n.output[0]: arrays[n.input[0]] for n in model.graph.node if n.op_type == "Identity" and n.input[0] in arrays
+    }
+    weights = {
+        n.removeprefix(WRAPPER_PREFIX): torch.tensor(a) for n, a in arrays.items() if n.startswith(WRAPPER_PREFIX)
+    }
+    return TrainedNetwork(spec=spec, weights=weights, **json.loads(metadata[DEFINITION_KEY]))
+
+
+def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> None:
+    """Copy every weight. Of the head, which has a row for each output, copy the rows whose label has the same name."""
+    old_rows = {label.name: row for row, label in enumerate(pretrained.spec.labels, 1)}
+    rows = {0: 0} | {row: old_rows[label.name] for row, label in enumerate(spec.labels, 1) if label.name in old_rows}
+    same_labels = list(old_rows) == [label.name for label in spec.labels]
+    state = network.state_dict()
+    for name, old in pretrained.weights.items():
+        if name in state and state[name].shape == old.shape and (same_labels or not name.startswith("head.")):
+            state[name].copy_(old)
+        elif name in state and name.startswith("head.") and state[name].shape[1:] == old.shape[1:]:
+            state[name][list(rows)] = old[list(rows.values())]
+        else:
+            raise InputError(f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; match them")

@@ -1,0 +1,44 @@
+"""An epoch of random patches, each decided by its number alone, so that runs repeat and resume exactly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ignite.distributed import get_rank
+from ignite.engine import Engine, Events
+from monai.data import Dataset
+from monai.transforms import Compose
+
+
+class PatchDataset(Dataset):
+    """`length` patches from `data`, except for a share that comes from `background`, scans with none of the labels.
+
+    Attached to a trainer as a handler, it draws other patches in every epoch.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Compose,
+        length: int,
+        seed: int,
+        background: Sequence[Any] = (),
+        background_share: float = 0.08,
+    ) -> None:
+        super().__init__(data, transform)
+        self.length, self.seed, self.epoch = length, seed, 0
+        self.background, self.background_share = background, background_share
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda: setattr(self, "epoch", engine.state.epoch))
+
+    def __len__(self) -> int:
+        return self.length if self.data else 0
+
+    def _transform(self, index: int) -> Any:
+        if index >= len(self):
+            raise IndexError(index)
+        random = np.random.default_rng([self.seed, self.epoch, get_rank(), index])
+        cases = self.background if self.background and random.random() < self.background_share else self.data
+        self.transform.set_random_state(int(random.integers(2**32)))
+        return self.transform(cases[random.integers(len(cases))])

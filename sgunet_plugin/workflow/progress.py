@@ -1,0 +1,80 @@
+"""Showing how a run is going: a bar, a line for each epoch, and a plot."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ignite.distributed import get_rank
+from ignite.engine import Engine, Events
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from sgunet_plugin.files import atomic_output
+from sgunet_plugin.workflow.trainer import ShapeGuidedTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class ProgressLog:
+    """A handler that appends each epoch's mean losses, and any new validation scores, to `history`."""
+
+    def __init__(self, history: list[dict[str, Any]], validator: Engine | None = None) -> None:
+        self.history, self.validator = history, validator
+        self._terms: dict[str, list[float]] = defaultdict(list)
+
+    def attach(self, trainer: ShapeGuidedTrainer) -> None:
+        if get_rank() == 0:
+            trainer.add_event_handler(Events.STARTED, self._start)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._step)
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self._epoch)
+            trainer.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
+
+    def _start(self, trainer: ShapeGuidedTrainer) -> None:
+        if trainer.state.epoch:
+            logger.info("Resuming after epoch %d", trainer.state.epoch)
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        self._bar = tqdm(total=1, initial=trainer.progress, bar_format=layout, leave=False, disable=None)
+
+    def _step(self, trainer: ShapeGuidedTrainer) -> None:
+        for name, value in trainer.state.output["terms"].items():
+            self._terms[name].append(value)
+        self._bar.n = trainer.progress
+        self._bar.set_description_str(_time_left(trainer))
+
+    def _epoch(self, trainer: ShapeGuidedTrainer) -> None:
+        losses = {name: fmean(values) for name, values in self._terms.items()}
+        self._terms.clear()
+        dice = {}
+        if self.validator:
+            dice = {name: float(value) for name, value in self.validator.state.metrics.items()}
+            self.validator.state.metrics.clear()
+        self.history.append({"step": trainer.state.iteration, "losses": losses, "dice": dice})
+        figures = "  ".join(f"{name} {value:.3f}" for name, value in (losses | dice).items())
+        with tqdm.external_write_mode():
+            logger.info(
+                "Epoch %d  %.0f%%  %s  %s", trainer.state.epoch, 100 * trainer.progress, _time_left(trainer), figures
+            )
+
+
+def _time_left(trainer: ShapeGuidedTrainer) -> str:
+    return f"{timedelta(seconds=round(trainer.seconds * (1 / trainer.progress - 1)))} left"
+
+
+def plot_history(history: Sequence[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    titles = {"losses": "Training losses", "dice": "Dice on validation patches"}
+    for axes, (kind, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        names = dict.fromkeys(name for epoch in history for name in epoch[kind])
+        for name in names:
+            steps, values = zip(*((e["step"], e[kind][name]) for e in history if name in e[kind]), strict=True)
+            axes.plot(steps, values, ".-", label=name)
+        axes.set(title=title if names else "No validation cases", xlabel="Step")
+        axes.grid(alpha=0.3)
+        if names:
+            axes.legend()
+    with atomic_output(path) as partial:
+        figure.savefig(partial, dpi=110)

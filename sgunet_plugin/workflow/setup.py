@@ -1,0 +1,81 @@
+"""Small steps of the training config that are clearer in Python than in a config's expressions."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ignite.distributed import get_rank
+from monai.data import set_track_meta
+from monai.utils import set_determinism
+from torch import nn
+
+from sgunet_plugin.datasets.selection import Selection
+from sgunet_plugin.datasets.survey import CaseFacts
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.volume import by
+from sgunet_plugin.nn.networks import FastSGUNet
+from sgunet_plugin.nn.volume_network import VolumeNetwork
+from sgunet_plugin.threads import default_threads
+from sgunet_plugin.training.machine import keep_freed_memory
+from sgunet_plugin.training.network_files import TrainedNetwork, start_from
+from sgunet_plugin.training.planning import Plan
+from sgunet_plugin.workflow.config import choose
+
+logger = logging.getLogger(__name__)
+
+#: Nearly everything is background. Saying so from the start saves the first hundreds of steps.
+BACKGROUND_LOGIT = 3.0
+
+
+def prepare_process(seed: Any, device: torch.device) -> None:
+    if not isinstance(seed, int) or seed < 0:
+        raise InputError(f"--seed is {seed!r}; give a whole number from 0")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        raise InputError("several processes were started; add multi_gpu_train.json to --config_file")
+    keep_freed_memory()
+    set_track_meta(False)
+    set_determinism(seed)
+    if torch.device(device).type == "cpu":
+        torch.set_num_threads(default_threads())
+    if get_rank():
+        logging.getLogger("sgunet_plugin").setLevel(logging.WARNING)
+
+
+def join_process_group(device: torch.device) -> None:
+    if "RANK" not in os.environ:
+        raise InputError("multi_gpu_train.json needs its processes started by torchrun")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def prepare_network(
+    network: nn.Module, plan: Plan, device: torch.device, pretrained: TrainedNetwork | None
+) -> VolumeNetwork:
+    if isinstance(network, FastSGUNet) and network.head.bias is not None:
+        network.head.bias.data[0] = BACKGROUND_LOGIT
+    if pretrained:
+        start_from(pretrained, network, plan.spec)
+    return VolumeNetwork(network.to(device), plan.spatial_dims)
+
+
+def describe(selection: Selection, facts: Sequence[CaseFacts], plan: Plan, network: nn.Module) -> None:
+    spec = plan.spec
+    logger.info("%d training and %d validation cases", len(selection.train), len(selection.validation))
+    logger.info("Spacing %s mm along %s, patch %s", by(spec.spacing), spec.orientation, by(plan.patch_size))
+    for channel in spec.channels:
+        logger.info("%s: %s window, %g to %g", channel.name, channel.rule, *channel.window)
+    logger.info("%s with %s parameters", type(network).__name__, f"{sum(p.numel() for p in network.parameters()):,}")
+    seen = {output for case in facts[: len(selection.train)] for output in case.classes}
+    for output, label in enumerate(spec.labels, 1):
+        if output not in seen:
+            logger.warning("No training case holds %s, so the model will never find it", label.name)
+
+
+def is_on(name: str, value: Any) -> bool:
+    """The command line gives `false` as text, which Python would take as true."""
+    return choose(name, str(value).lower(), {"true": True, "false": False, "1": True, "0": False})

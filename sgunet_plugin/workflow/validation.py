@@ -1,0 +1,104 @@
+"""Scoring a model file on whole validation scans, on their own grids, and choosing its postprocessing."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import numpy as np
+from tqdm import tqdm
+
+from sgunet_plugin.datasets.selection import Case, Selection
+from sgunet_plugin.datasets.survey import CaseFacts, read_case
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.evaluation.metrics import score_case
+from sgunet_plugin.evaluation.report import build_report, format_table
+from sgunet_plugin.files import check_output, write_text
+from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.postprocessing import postprocess
+from sgunet_plugin.inference.preprocessing import preprocess
+from sgunet_plugin.inference.spec import Label, ModelSpec
+from sgunet_plugin.inference.tiling import predict_margins
+
+logger = logging.getLogger(__name__)
+
+SCORES_FILE = "validation.json"
+TRAINED_ON_KEY = "sgunet_trained_on"
+#: From keeping every piece to keeping only the largest. A stricter rule must beat the milder ones by `MIN_GAIN`.
+CANDIDATE_SHARES = (0.0, 0.25, 1.0)
+MIN_GAIN = 0.001
+
+
+def with_rules(spec: ModelSpec, rules: Mapping[str, Mapping[str, float]]) -> ModelSpec:
+    """Set the postprocessing of labels by name."""
+    for name in rules.keys() - spec.names.values():
+        raise InputError(f"--piece_rules names {name!r}, which is not a label; use {', '.join(spec.names.values())}")
+    try:
+        labels = [msgspec.convert(msgspec.to_builtins(x) | dict(rules.get(x.name, {})), Label) for x in spec.labels]
+    except msgspec.ValidationError as error:
+        raise InputError(f"--piece_rules: {error}") from None
+    return msgspec.structs.replace(spec, labels=tuple(labels))
+
+
+def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, float]]:
+    """For each label, the mildest rule that gives the best mean Dice."""
+    names = model.spec.names
+    specs = {s: with_rules(model.spec, {name: {"min_share": s} for name in names.values()}) for s in CANDIDATE_SHARES}
+    dice: dict[tuple[str, float], list[float]] = {(name, share): [] for name in names.values() for share in specs}
+    for case in tqdm(cases, "Choosing postprocessing", leave=False, disable=None):
+        scans, truth = read_case(case)
+        image, placement = preprocess(scans, model.spec, model.threads)
+        margins = predict_margins(image, model.spec, model.logits)
+        for share, spec in specs.items():
+            mask = postprocess(margins.copy(), placement, spec, model.threads)
+            for output, (value, name) in enumerate(names.items(), 1):
+                dice[name, share].append(_dice(mask == value, truth.voxels == output))
+    chosen = dict.fromkeys(names.values(), CANDIDATE_SHARES[0])
+    for name, share in dice if cases else ():
+        if fmean(dice[name, share]) > fmean(dice[name, chosen[name]]) + MIN_GAIN:
+            chosen[name] = share
+    return {name: {"min_share": share} for name, share in chosen.items()}
+
+
+def _dice(predicted: np.ndarray, true: np.ndarray) -> float:
+    total = np.count_nonzero(predicted) + np.count_nonzero(true)
+    return 2 * np.count_nonzero(predicted & true) / total if total else 1.0
+
+
+def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path) -> None:
+    """Write what `sgunet evaluate --json` would print for `sgunet segment`'s masks. `outputs` name the cases' classes."""
+    classes = {canonical_name(name): output for output, name in enumerate(outputs, 1)}
+    names = {value: name for value, name in model.spec.names.items() if canonical_name(name) in classes}
+    if not names:
+        raise InputError(f"the model has none of the labels {', '.join(outputs)}; rename them with --labels NEW=OLD")
+    pairs = {value: classes[canonical_name(name)] for value, name in names.items()}
+    scores = {}
+    for case in tqdm(cases, "Scoring", leave=False, disable=None):
+        with blaming(f"case {case['name']}"):
+            scans, truth = read_case(case)
+            scores[case["name"]] = score_case(model.segment(scans), truth, pairs)
+    report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
+    write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
+    logger.info("Scores on the original grids:\n%s", format_table(report, names))
+
+
+def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], output_dir: Any) -> None:
+    """Score the fold's validation cases or, with `--fold all`, every case, unless the model trained on one."""
+    if output_dir is None:
+        raise InputError("no output folder was given; add --output_dir SCORES")
+    folder, loaded = Path(str(output_dir)), Model(model)
+    check_output(folder / SCORES_FILE)
+    if (folder / "model.onnx").exists():
+        raise InputError(f"{folder}: it holds a run, whose scores this would replace; choose another --output_dir")
+    cases = selection.validation or selection.train
+    metadata = loaded.path.parent / "configs" / "metadata.json"
+    seen = json.loads(metadata.read_bytes()).get(TRAINED_ON_KEY, ()) if metadata.is_file() else ()
+    for case in (case for case in facts[-len(cases) :] if case.scan_digest in seen):
+        raise InputError(
+            f"case {case.name}: the model trained on it, so its score would mislead; choose another --fold"
+        )
+    report_scores(loaded, cases, list(selection.labels.values()), folder)
