@@ -14,6 +14,14 @@ from sgunet_plugin.imaging.volume import LPS_TO_RAS, REVERSE_AXES, Grid, Volume,
 IMAGE_IO = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
 
 
+class _Pixels:
+    """An image's memory, for numpy to use in place while keeping the image alive."""
+
+    def __init__(self, image: sitk.Image) -> None:
+        self.image = image
+        self.__array_interface__ = sitk.GetArrayViewFromImage(image).__array_interface__
+
+
 def read_itk(path: Path) -> Volume:
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
@@ -36,8 +44,7 @@ def write_itk(volume: Volume, path: Path) -> None:
 
 def from_simpleitk(image: sitk.Image) -> Volume:
     grid = _grid(image, image.GetNumberOfComponentsPerPixel())
-    voxels = sitk.GetArrayViewFromImage(image).reshape(grid.shape)
-    return Volume(voxels, grid, header=image, names=_read_names(image))  # the image owns the view's memory
+    return Volume(np.asarray(_Pixels(image)).reshape(grid.shape), grid, names=_read_names(image))
 
 
 def to_simpleitk(volume: Volume) -> sitk.Image:
@@ -58,7 +65,7 @@ def _grid(image: Any, components: int) -> Grid:
     if components != 1 or "complex" in sitk.GetPixelIDValueAsString(image.GetPixelID()):
         raise InputError("its voxels are RGB, vectors or complex; give a scan with one value per voxel")
     shape = check_size(image.GetSize())
-    directions = np.reshape(image.GetDirection(), (image.GetDimension(), -1))
+    directions = np.array(image.GetDirection()).reshape(image.GetDimension(), -1)
     affine = np.eye(4)
     affine[:3, :3] = directions[:3, :3] * image.GetSpacing()[:3]
     affine[:3, 3] = image.GetOrigin()[:3]

@@ -92,6 +92,9 @@ class Volume:
             values += self.intercept
         return values
 
+    def without_voxels(self) -> "Volume":
+        return replace(self, voxels=np.empty((0, 0, 0), self.voxels.dtype))
+
     def with_labels(self, labels: np.ndarray, names: Mapping[int, str]) -> "Volume":
         """A mask on this scan's grid."""
         return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names)

@@ -1,14 +1,17 @@
 """A model file, opened in ONNX Runtime."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.placement import Placement
 from sgunet_plugin.inference.postprocessing import postprocess
 from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.shipped import model_path
@@ -22,6 +25,13 @@ FATAL_ONLY = 4
 onnxruntime.disable_telemetry_events()
 
 
+@dataclass
+class Prepared:
+    image: np.ndarray
+    placement: Placement
+    scan: Volume
+
+
 class Model:
     """`ct`, `mr` or a model file, ready to segment any number of scans, from any thread."""
 
@@ -30,6 +40,7 @@ class Model:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.path = model_path(model)
         self.threads = threads or default_threads()
+        self._libraries = ThreadpoolController()
         self._session = _open_session(self.path, self.threads, device)
         with blaming(self.path):
             metadata = self._session.get_modelmeta().custom_metadata_map
@@ -45,13 +56,25 @@ class Model:
 
     def segment(self, scans: Sequence[Volume]) -> Volume:
         """The mask for one image per channel, on their grid."""
-        # Our own threads share out the slabs, so each matrix product gets one.
-        with threadpool_limits(1, "blas"):
+        return self.finish(self.prepare(scans))
+
+    def prepare(self, scans: Sequence[Volume]) -> Prepared:
+        """The first half of `segment`, after which a caller can let the scans' voxels go."""
+        with self._one_blas_thread():
             image, placement = preprocess(scans, self.spec, self.threads)
-            margins = predict_margins(image, self.spec, self.logits)
-            del image
-            voxels = postprocess(margins, placement, self.spec, self.threads)
-        return scans[0].with_labels(voxels, self.spec.names)
+        return Prepared(image, placement, scans[0].without_voxels())
+
+    def finish(self, prepared: Prepared) -> Volume:
+        """The second half of `segment`. It uses `prepared` up."""
+        margins = predict_margins(prepared.image, self.spec, self.logits)
+        del prepared.image
+        with self._one_blas_thread():
+            voxels = postprocess(margins, prepared.placement, self.spec, self.threads)
+        return prepared.scan.with_labels(voxels, self.spec.names)
+
+    def _one_blas_thread(self) -> AbstractContextManager:
+        """Our own threads share out the slabs, so each matrix product gets one."""
+        return self._libraries.limit(limits=1, user_api="blas")
 
 
 def _open_session(path: Path, threads: int, device: str) -> onnxruntime.InferenceSession:

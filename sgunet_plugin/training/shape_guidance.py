@@ -1,7 +1,7 @@
 """The alternating step of equations 5 and 6, as one object that any torch training loop can use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sgunet_plugin.nn.autoencoder import ShapeAutoencoder
 from sgunet_plugin.nn.losses import BinaryMaskLoss, organ_masks, shape_loss
+from sgunet_plugin.training.optimizers import Muon
 
 #: Shapes are averaged down until no side is longer than this, by spatial dimensions.
 LONGEST_SIDE = {2: 96, 3: 32}
@@ -34,17 +35,19 @@ class ShapeGuidance(nn.Module):
         ramp: Sequence[float] = (0.1, 0.4),
         regions: bool = False,
         reconstruction_loss: nn.Module | None = None,
-        learning_rate: float = 3e-3,
+        optimizer: Callable[..., torch.optim.Optimizer] = Muon,
+        learning_rate: float = 1e-2,
         interval: int = 2,
     ) -> None:
         super().__init__()
         self.organs, self.regions, self.interval = organs, regions, interval
         self.theta1, self.theta2, self.ramp = theta1, theta2, ramp
         self.pooling = [math.ceil(side / LONGEST_SIDE[len(size)]) for side in size]
-        self.autoencoder = ShapeAutoencoder(organs, len(size)).requires_grad_(False)
+        self.autoencoder = ShapeAutoencoder(organs, len(size))
         self.reconstruction_loss = reconstruction_loss or BinaryMaskLoss(alpha=0, dice=1)
         self.learning_rate = learning_rate
-        self.optimizer = torch.optim.Adam(self.autoencoder.parameters(), learning_rate, betas=(0.9, 0.99))
+        self.optimizer = optimizer(self.autoencoder.parameters(), lr=learning_rate)
+        self.autoencoder.requires_grad_(False)
         self.steps = 0
         #: The latest value of each loss term, unweighted, for logs.
         self.terms: dict[str, Tensor] = {}
@@ -127,7 +130,8 @@ class ShapeGuidance(nn.Module):
                 dist.all_reduce(gradient.div_(dist.get_world_size()))
         # A mixed-precision overflow that the segmenter's scaler skips must not poison the SAAE either.
         if nn.utils.clip_grad_norm_(self.autoencoder.parameters(), 1.0).isfinite():
-            self.optimizer.param_groups[0]["lr"] = self.learning_rate * max(0.1, 1 - progress)
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.learning_rate * max(0.1, 1 - progress)
             self.optimizer.step()
         self.optimizer.zero_grad()
 
