@@ -59,6 +59,13 @@ def write_seg(mask: Volume, path: Path) -> None:
         derived.save(seg, path, uid.ExplicitVRLittleEndian, names)
 
 
+def load_tables() -> None:
+    """highdicom loads the standard's tables on first use, which takes longer than writing a SEG."""
+    with _collector_paused():
+        blank = highdicom.SOPClass("1", "1", 1, "1", uid.SegmentationStorage, 1, "SEG")
+        blank.copy_patient_and_study_information(Dataset())
+
+
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """On first use highdicom loads the standard's tables. Scanning them for garbage would take longer than writing."""

@@ -1,0 +1,3 @@
+"""A mask's formats and their suffixes. The command's help needs these, so this module loads nothing."""
+
+FORMATS = {"nii.gz": ".nii.gz", "nii": ".nii", "nrrd": ".nrrd", "mha": ".mha", "seg": ".dcm", "rtstruct": ".dcm"}

@@ -1,0 +1,105 @@
+"""The files that one scan's job writes. Each format's library loads only when it is asked for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.files import atomic_output, check_output
+from sgunet_plugin.imaging.io import volume_suffix, write_volume
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.jobs.formats import FORMATS
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a mask's name stands for."""
+    suffix = volume_suffix(path) or path.suffix.lower()
+    return next((name for name, own in FORMATS.items() if own == suffix), None)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """`format` is needed only where the mask's suffix leaves it open: `.dcm` is a SEG unless it is `rtstruct`."""
+
+    mask: Path | None = None
+    format: str | None = None
+    volumes: Path | None = None
+    preview: Path | None = None
+
+    @property
+    def mask_format(self) -> str | None:
+        return self.mask and (self.format or format_of(self.mask))
+
+    @property
+    def need_voxels(self) -> bool:
+        return bool(self.volumes or self.preview)
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuse what could not be written, or would replace one of `inputs`."""
+        if self.format not in (None, *FORMATS):
+            raise InputError(f"the format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        for path in filter(None, (self.mask, self.volumes, self.preview)):
+            check_output(path, inputs)
+        if self.mask and not format_of(self.mask):
+            suffixes = ", ".join(dict.fromkeys(FORMATS.values()))
+            raise InputError(f"{self.mask}: unknown format; the name must end in one of {suffixes}")
+        if self.mask and self.format and FORMATS[self.format] != FORMATS[format_of(self.mask) or ""]:
+            raise InputError(f"{self.mask}: the format is {self.format}, so end the name in {FORMATS[self.format]}")
+        for file, kind, suffix in (self.volumes, "table of volumes", ".csv"), (self.preview, "preview", ".png"):
+            if file and file.suffix.lower() != suffix:
+                raise InputError(f"{file}: the {kind} is a {suffix[1:].upper()} file; end its name in {suffix}")
+
+    def check_scan(self, scan: Volume) -> None:
+        """Refuse a scan that the mask's format could not refer to."""
+        if self.mask_format in ("seg", "rtstruct"):
+            from sgunet_plugin.imaging.dicom.derived import check_references
+
+            check_references(scan, rtstruct=self.mask_format == "rtstruct")
+
+    def load_writer(self) -> None:
+        """Do ahead of time the slow part of a first SEG, which does not depend on the mask."""
+        if self.mask_format == "seg":
+            from sgunet_plugin.imaging.dicom.seg import load_tables
+
+            load_tables()
+
+    def write_mask(self, mask: Volume) -> list[str]:
+        """Returns a warning if the mask had to go on another grid."""
+        if self.mask_format == "seg" and self.mask:
+            from sgunet_plugin.imaging.dicom.seg import write_seg
+
+            write_seg(mask, self.mask)
+        elif self.mask_format == "rtstruct" and self.mask:
+            from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
+
+            write_rtstruct(mask, self.mask)
+        elif self.mask:
+            with blaming(self.mask):
+                mask, warnings = regular(mask)
+            write_volume(mask, self.mask)
+            return warnings
+        return []
+
+    def write_summaries(self, name: str, scan: Volume, mask: Volume) -> None:
+        if self.volumes:
+            from sgunet_plugin.evaluation.volumes import measure_organs, write_volumes
+
+            write_volumes({name: measure_organs(scan, mask)}, self.volumes)
+        if self.preview:
+            from sgunet_plugin.evaluation.preview import draw_preview
+
+            with atomic_output(self.preview) as partial:
+                draw_preview(scan, mask).save(partial, "PNG")
+
+
+def regular(mask: Volume) -> tuple[Volume, list[str]]:
+    """The mask as NIfTI, NRRD and MHA can hold it, and a warning if that is not on the scan's slices."""
+    if mask.grid.slice_positions is None:
+        return mask, []
+    from sgunet_plugin.imaging.dicom.regular import on_regular_grid
+
+    even = on_regular_grid(mask)
+    return even, [
+        f"its {len(mask.voxels)} slices have uneven gaps, so the mask is on a regular grid of {len(even.voxels)} "
+        f"slices, {even.grid.spacing[0]:.3g} mm apart; a DICOM SEG (.dcm) keeps the scan's own"
+    ]

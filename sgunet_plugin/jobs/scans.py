@@ -1,0 +1,114 @@
+"""One scan that has been found but not yet read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.io import SUFFIXES, read_volume, volume_stem, volume_suffix
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.channels import channel_files
+
+if TYPE_CHECKING:
+    from sgunet_plugin.imaging.dicom.series import Series
+
+#: Formats that users may mistake for ones that we read. Any other file may be DICOM, which needs no suffix.
+FOREIGN_SUFFIXES = {
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".tar",
+    ".mhd",
+    ".nhdr",
+    ".hdr",
+    ".mgz",
+    ".mnc",
+    ".npy",
+    ".npz",
+    ".png",
+    ".tif",
+}
+
+
+@dataclass(frozen=True)
+class Scan:
+    """`name` is what a table calls it, and `origin` what a message blames.
+
+    `images` are volume files or images in memory, one for each channel. A DICOM scan has a `series` instead.
+    """
+
+    name: str
+    origin: Path | str
+    images: Sequence[Any] = ()
+    series: "Series | None" = None
+
+    @property
+    def files(self) -> list[Path]:
+        return self.series.files if self.series else [image for image in self.images if isinstance(image, Path)]
+
+    @property
+    def default_model(self) -> str:
+        modality = self.series and self.series.modality or "CT"
+        if modality not in ("CT", "MR"):
+            kind = modality if modality.isalpha() else "unknown"
+            raise InputError(f"{self.origin}: its modality is {kind}, not CT or MR; give a model for it with --model")
+        return modality.lower()
+
+    def read_first(self) -> Volume:
+        """The first channel, which can be read before the model is known."""
+        if self.series:
+            from sgunet_plugin.imaging.dicom.read import read_series
+
+            return read_series(self.series)
+        return read_image(self.images[0])
+
+    def other_channels(self, channels: int) -> Sequence[Any]:
+        """For `read_image`. A file given alone stands for its siblings too."""
+        alone = len(self.images) == 1 and self.files
+        return (channel_files(self.files[0], channels) if alone else self.images)[1:]
+
+
+def find_scan(path: Path, series: str | None = None) -> Scan:
+    """The one scan in a volume file, or in a DICOM file, folder or zip, where `series` chooses among several."""
+    if volume_suffix(path) and not path.is_dir():
+        return Scan(volume_stem(path), path, [path])
+    if path.suffix.lower() in FOREIGN_SUFFIXES and not path.is_dir():
+        raise InputError(f"{path}: unknown format; give DICOM, a zip of it, or one of {', '.join(SUFFIXES)}")
+    from sgunet_plugin.imaging.dicom.series import choose_series, find_series
+
+    try:
+        found = find_series(path)
+    except InputError:
+        if path.is_dir() and any(map(volume_suffix, path.iterdir())):
+            raise InputError(f"{path}: it is a folder of scans; give one of them, or a folder as the output") from None
+        raise
+    chosen = choose_series(found, series)
+    if len(chosen) > 1:
+        raise InputError(f"{path}: its {len(chosen)} series need a mask each; give a folder as the output")
+    return Scan(dicom_name(path), path, series=chosen[0])
+
+
+def dicom_name(path: Path) -> str:
+    """A DICOM export's name, less any suffix that is not part of a UID."""
+    path = (path.parent if path.name.upper() == "DICOMDIR" else path).absolute()
+    path = path.resolve() if path.name == ".." else path
+    return path.stem if path.suffix[1:].isalpha() and not path.is_dir() else path.name
+
+
+def read_image(image: Any) -> Volume:
+    if isinstance(image, Path):
+        return read_volume(image)
+    if is_simpleitk(image):
+        from sgunet_plugin.imaging.itk import from_simpleitk
+
+        return from_simpleitk(image)
+    if getattr(image, "affine", None) is None or not hasattr(image, "dataobj"):
+        raise InputError(f"a {type(image).__name__} has no geometry; give a path, or a nibabel or SimpleITK image")
+    from sgunet_plugin.imaging.nifti import from_nibabel
+
+    return from_nibabel(image)
+
+
+def is_simpleitk(image: Any) -> bool:
+    return hasattr(image, "GetPixelID")
