@@ -63,7 +63,7 @@ def load_tables() -> None:
     """highdicom loads the standard's tables on first use, which takes longer than writing a SEG."""
     with _collector_paused():
         blank = highdicom.SOPClass("1", "1", 1, "1", uid.SegmentationStorage, 1, "SEG")
-        blank.copy_patient_and_study_information(Dataset())
+        blank.copy_patient_and_study_information(blank)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The MONAI Deploy application. It needs the `[deploy]` extra."""
