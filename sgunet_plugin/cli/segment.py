@@ -6,32 +6,70 @@ import os
 import sys
 from pathlib import Path
 
+from sgunet_plugin.errors import InputError
 from sgunet_plugin.jobs.formats import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", type=Path, help="a .nii, .nii.gz, .nrrd or .mha scan; a DICOM folder, zip or file")
-    add("-o", "--output", type=Path, required=True, help="the mask, whose suffix picks the format (.dcm: DICOM SEG)")
+    add("input", type=Path, help="a .nii, .nii.gz, .nrrd or .mha scan; a DICOM folder, zip or file; a folder of those")
+    add("-o", "--output", required=True, help="the mask, whose suffix picks the format (.dcm: SEG); a cohort's folder")
     add("--model", help="ct, mr or a model.onnx file; default: by Modality for DICOM, else ct")
     add("--series", metavar="N|all", help="which of a DICOM study's usable series, as numbered when they are listed")
-    add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm")
+    add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm; or the format of a cohort's masks")
     add("--volumes", type=Path, metavar="X.csv", help="also write each organ's millilitres and mean intensity")
     add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")
+    add("--shard", metavar="I/N", help="do part I of N of a cohort; the last part to finish writes the table")
     add("--threads", type=int, help="default: the cores that this process may use, up to 8")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs onnxruntime-gpu")
 
 
 def run(options: argparse.Namespace) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy starts an idle thread for every core
-    from sgunet_plugin.jobs.outputs import Outputs
-    from sgunet_plugin.jobs.scans import find_scan
-    from sgunet_plugin.jobs.single import checked_threads, segment_scan
+    from sgunet_plugin.jobs.single import checked_threads
 
     os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = str(checked_threads(options.threads))
-    outputs = Outputs(options.output, options.format, options.volumes, options.preview)
+    (_run_cohort if _is_cohort(options.input, options.output) else _run_one)(options)
+    gc.freeze()  # spares the interpreter its last searches for garbage
+
+
+def _is_cohort(source: Path, output: str) -> bool:
+    """Anything but one volume file, if the output is a folder, ends like one or has no suffix of letters."""
+    from sgunet_plugin.imaging.io import volume_suffix
+
+    if volume_suffix(source) and not source.is_dir():
+        return False
+    return Path(output).is_dir() or output.endswith(("/", os.sep)) or not Path(output).suffix[1:].isalpha()
+
+
+def _run_one(options: argparse.Namespace) -> None:
+    from sgunet_plugin.jobs.outputs import Outputs
+    from sgunet_plugin.jobs.scans import find_scan
+    from sgunet_plugin.jobs.single import segment_scan
+
+    if options.shard:
+        raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
+    outputs = Outputs(Path(options.output), options.format, options.volumes, options.preview)
     outputs.check([options.input])
     scan = find_scan(options.input, options.series)
     for warning in segment_scan(scan, outputs, options.model, options.threads, options.device).warnings:
         print(f"warning: {scan.origin}: {warning}", file=sys.stderr)
-    gc.freeze()  # spares the interpreter its last searches for garbage
+
+
+def _run_cohort(options: argparse.Namespace) -> None:
+    from sgunet_plugin.cohort.run import PAGE, segment_cohort
+
+    if options.preview:
+        raise InputError(f"a cohort's previews go in {Path(options.output, PAGE)}; leave out --preview")
+    shared = {name: getattr(options, name) for name in ("shard", "series", "format", "volumes", "threads", "device")}
+    summary = segment_cohort(options.input, options.output, options.model, **shared, progress=True)
+    for kind, lines in ("warning", summary.warnings), ("error", summary.failures):
+        for line in lines:
+            print(f"{kind}: {line}", file=sys.stderr)
+    print(f"{summary.segmented} segmented, {summary.already_done} already done, {len(summary.failures)} failed")
+    if summary.page:
+        print(f"Volumes: {summary.table}\nPreviews: {summary.page}")
+    elif options.shard:
+        print("The last shard to finish writes the table and the page.")
+    if summary.failures:
+        raise SystemExit(1)

@@ -38,18 +38,21 @@ def measure_organs(scan: Volume, mask: Volume) -> list[OrganMeasurement]:
     ]
 
 
-def write_volumes(cases: Mapping[str, Iterable[OrganMeasurement]], path: Path) -> None:
-    """A CSV file with one row for each case and organ."""
+def write_volumes(
+    cases: Mapping[str, Iterable[OrganMeasurement]], path: Path, sources: Mapping[str, str] | None = None
+) -> None:
+    """A CSV file with one row for each case and organ. `sources` adds a column that says where each case came from."""
     with (
         atomic_output(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(COLUMNS)
+        writer.writerow([*COLUMNS, "source"] if sources else COLUMNS)
         for case, organs in cases.items():
             for row in organs:
                 mean = None if row.mean_intensity is None else float(f"{row.mean_intensity:.6g}")
-                writer.writerow([_text(case), row.label, _text(row.organ), round(row.volume_ml, 3), mean, row.cut_off])
+                cells = [_text(case), row.label, _text(row.organ), round(row.volume_ml, 3), mean, row.cut_off]
+                writer.writerow([*cells, _text(sources[case])] if sources else cells)
 
 
 def _measure(scan: Volume, labels: np.ndarray, label: int, name: str, box: Box) -> OrganMeasurement:

@@ -8,7 +8,7 @@ _COLOURS = {
     "liver": (221, 130, 101),
     "right_kidney": (86, 180, 233),
     "left_kidney": (0, 158, 115),
-    "spleen": (157, 108, 162),
+    "spleen": (230, 90, 240),
     "pancreas": (240, 228, 66),
 }
 _SIDES = {"left": "left", "l": "left", "right": "right", "r": "right"}

@@ -28,7 +28,7 @@ class Outputs:
 
     @property
     def mask_format(self) -> str | None:
-        return self.mask and (self.format or format_of(self.mask))
+        return (self.format or format_of(self.mask)) if self.mask else None
 
     @property
     def need_voxels(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice, Unusable, is_screenshot, read_slices
-from sgunet_plugin.imaging.dicom.sources import list_sources
+from sgunet_plugin.imaging.dicom.sources import Source, list_sources
 from sgunet_plugin.imaging.dicom.stacks import Stack, depths, group_by, is_3d, misfit, normal_of, split_stacks
 
 DICOM_SUFFIXES = {".dcm", ".dicom", ".ima"}
@@ -53,18 +53,25 @@ class Series:
 
 @dataclass(frozen=True)
 class Survey:
-    """The scans under a path, and one line for each other folder whose images are damaged or make no scan."""
+    """The scans under a path, and one line for each other folder whose images are damaged or make no scan.
+
+    `lost` are those of the lines that are more than a study's extra pictures: damage, or a study with no scan.
+    """
 
     series: list[Series]
     unusable: list[str]
+    lost: list[str]
 
 
 def find_series(path: Path) -> list[Series]:
     """The scans in a folder, zip, DICOMDIR or multi-frame file: at least one, by study and series number."""
-    found = survey(path)
+    return usable_series(path, survey(path))
+
+
+def usable_series(path: Path, found: Survey) -> list[Series]:
     if not found.series:
         causes = found.unusable or ["it holds no DICOM slices; give the folder or zip of a CT or MR series"]
-        raise InputError(f"{path}: {causes[0]}")
+        raise InputError(causes[0] if causes[0].startswith(f"{path} ") else f"{path}: {causes[0]}")
     return found.series
 
 
@@ -80,10 +87,10 @@ def choose_series(series: Sequence[Series], choice: str | None) -> list[Series]:
     raise InputError(f"{series[0].origin}: {cause}: {listing}; choose with --series N or --series all")
 
 
-def survey(path: Path) -> Survey:
-    """Like `find_series`, for a cohort: it also accounts for the folders that give no scan."""
+def survey(path: Path, sources: Iterable[Source] | None = None) -> Survey:
+    """Like `find_series`, but it also accounts for the folders that give no scan. `sources` may be part of `path`."""
     with blaming(path):
-        sources = list_sources(path)
+        sources = list_sources(path) if sources is None else sources
     slices, failures = [], {}
     for source in sources:
         try:
@@ -92,7 +99,7 @@ def survey(path: Path) -> Survey:
             failures[source.name] = failure.with_traceback(None)
     ledger = _Ledger(failures, slices)
     found: list[tuple[Stack, str]] = []
-    unusable = {}
+    unusable, studies = {}, {}
     for members in sorted(group_by(slices, lambda image: image.key), key=_series_order):
         stacks = sorted(split_stacks(members), key=lambda stack: (min(s.number for s in stack), *stack[0].position))
         ledger.add_strays(stack[0] for stack in stacks if len(stack) == 1)
@@ -100,11 +107,16 @@ def survey(path: Path) -> Survey:
         found += zip(scans, _describe(scans), strict=True)
         if not scans:
             unusable[members[0].source.name.parent] = _why_no_scan(stacks[0])
+            studies[members[0].source.name.parent] = _study_key(members[0])
     series = [Series(path, _study_key(stack[0]), text, stack, ledger.damage_to(stack)) for stack, text in found]
     # A damaged file explains more than a lone slice does, and that more than a screenshot.
-    unusable = ledger.by_folder(harmless=True) | unusable | ledger.by_folder(harmless=False)
+    damaged = ledger.by_folder(harmless=False)
+    unusable = ledger.by_folder(harmless=True) | unusable | damaged
     used = {image.source.name.parent for one in series for image in one.slices}
-    return Survey(series, [cause for folder, cause in unusable.items() if folder not in used])
+    unusable = {folder: cause for folder, cause in unusable.items() if folder not in used}
+    scanned = {one.study for one in series}
+    lost = {*damaged, *(folder for folder, study in studies.items() if study not in scanned)}
+    return Survey(series, list(unusable.values()), [cause for folder, cause in unusable.items() if folder in lost])
 
 
 class _Ledger:

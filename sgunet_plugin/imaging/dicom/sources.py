@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -57,13 +57,21 @@ def _walk(root: Path) -> Iterator[Source]:
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot list {error.filename} ({error.strerror}); correct its permissions")
 
-    visited = set()
-    for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+    return (Source(path) for paths in walk_folders(root, refuse) for path in paths)
+
+
+def walk_folders(root: Path, on_error: Callable[[OSError], None], marker: str = "") -> Iterator[list[Path]]:
+    """The files that are not hidden, folder by folder. Below `root`, a folder with `marker` in it is left out."""
+    visited: set[Path] = set()
+    for folder, folders, names in os.walk(root, onerror=on_error, followlinks=True):
+        if visited and marker in folders:
+            folders.clear()
+            continue
         visited.add(Path(folder).resolve())
         folders[:] = sorted(f for f in folders if not _hidden(f) and Path(folder, f).resolve() not in visited)
-        paths = (Path(folder, name) for name in names if not _hidden(name))
+        paths = (Path(folder, name) for name in sorted(names) if not _hidden(name))
         # Opening a pipe would block, but a broken link may be a lost slice.
-        yield from (Source(path) for path in paths if path.is_file() or not path.exists())
+        yield [path for path in paths if path.is_file() or not path.exists()]
 
 
 def _members(path: Path) -> list[Source]:

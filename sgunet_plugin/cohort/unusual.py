@@ -1,0 +1,75 @@
+"""Which scans of a cohort a person should look at first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from sgunet_plugin.cohort.receipts import Case
+from sgunet_plugin.evaluation.volumes import OrganMeasurement
+
+#: Scores are robust standard deviations of the log volume.
+UNUSUAL = 3.0
+MISSING = 10.0
+MAD_TO_SIGMA = 1.4826
+#: Healthy organs vary by more than this, even if a few similar scans do not.
+LEAST_SIGMA = 0.15
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`remark` is empty unless the organ is unusual."""
+
+    organ: OrganMeasurement
+    score: float = 0.0
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Review:
+    case: Case
+    findings: list[Finding]
+
+    @property
+    def is_unusual(self) -> bool:
+        return self.scores[0] >= UNUSUAL
+
+    @property
+    def scores(self) -> list[float]:
+        """Highest first. A warning, such as a missing slice, counts as unusual."""
+        return sorted([UNUSUAL * bool(self.case.warnings), *(finding.score for finding in self.findings)], reverse=True)
+
+
+class _Norm:
+    """One organ across the scans of one modality. Cut-off organs say nothing about its size."""
+
+    def __init__(self, organs: Sequence[OrganMeasurement]) -> None:
+        self.is_common = 2 * sum(organ.volume_ml > 0 for organ in organs) >= len(organs)
+        logs = [math.log(organ.volume_ml) for organ in organs if organ.volume_ml and not organ.cut_off]
+        self.centre = median(logs) if logs else None
+        spread = 0 if self.centre is None else median(abs(log - self.centre) for log in logs)
+        self.sigma = max(MAD_TO_SIGMA * spread, LEAST_SIGMA)
+
+    def judge(self, organ: OrganMeasurement, nothing_found: bool) -> Finding:
+        if not organ.volume_ml:
+            return Finding(organ, MISSING, "not found") if self.is_common or nothing_found else Finding(organ)
+        if self.centre is None:
+            return Finding(organ)
+        excess = math.log(organ.volume_ml) - self.centre
+        score = (max(excess, 0) if organ.cut_off else abs(excess)) / self.sigma
+        return Finding(organ, score, f"{math.exp(excess):.2g}× the median" if score >= UNUSUAL else "")
+
+
+def review(cases: Sequence[Case]) -> list[Review]:
+    """Every case, the most unusual first."""
+    groups = defaultdict(list)
+    for case in cases:
+        for organ in case.organs:
+            groups[case.modality, organ.label].append(organ)
+    norms = {key: _Norm(organs) for key, organs in groups.items()}
+    reviews = []
+    for case in cases:
+        nothing_found = not any(organ.volume_ml for organ in case.organs)
+        reviews.append(Review(case, [norms[case.modality, o.label].judge(o, nothing_found) for o in case.organs]))
+    return sorted(reviews, key=lambda one: one.scores, reverse=True)

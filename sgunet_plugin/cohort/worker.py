@@ -1,0 +1,122 @@
+"""Bringing one entry of a cohort up to date."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from threading import Lock
+
+from sgunet_plugin import __version__
+from sgunet_plugin.cohort.entries import Entry
+from sgunet_plugin.cohort.receipts import Case, Receipt, Receipts, digest, fingerprint
+from sgunet_plugin.errors import InputError, one_line
+from sgunet_plugin.evaluation.preview import draw_preview
+from sgunet_plugin.evaluation.volumes import measure_organs
+from sgunet_plugin.files import atomic_output
+from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.shipped import SHIPPED, model_path
+from sgunet_plugin.jobs.formats import FORMATS
+from sgunet_plugin.jobs.outputs import Outputs
+from sgunet_plugin.jobs.scans import Scan
+from sgunet_plugin.jobs.single import run_job
+
+JPEG_QUALITY = 70
+
+
+class Worker:
+    """Any number of threads may share one, and with it each model, which is opened once."""
+
+    def __init__(
+        self,
+        root: Path,
+        output: Path,
+        model: str | Path | None,
+        format: str,
+        series: str | None,
+        threads: int,
+        device: str,
+    ) -> None:
+        self.root, self.receipts = root, Receipts(output)
+        self._model, self._format, self._series = model, format, series
+        self._open, self._lock = cache(partial(Model, threads=threads, device=device)), Lock()
+        files = [model_path(model)] if model else [path for path in SHIPPED.values() if path.exists()]
+        self._settings = " ".join([__version__, format, "chosen" if model else "by modality", *map(digest, files)])
+        # Opening a model now stops the run at once if it or the device is unusable.
+        self.channels = len(self._opened(model or "ct").spec.channels)
+
+    def finished(self, entry: Entry) -> Receipt | None:
+        """The entry's receipt, if it has been tried as it now is."""
+        receipt = self.receipts.read(entry.name)
+        is_current = receipt.finished and receipt.series == self._choice(entry)
+        return receipt if is_current and receipt.fingerprint == fingerprint(self._settings, entry.paths) else None
+
+    def update(self, entry: Entry) -> tuple[Receipt, int]:
+        """Do what is missing or failed before. Also returns how many masks were there already."""
+        old = self.receipts.read(entry.name)
+        new = Receipt(fingerprint=fingerprint(self._settings, entry.paths), series=self._choice(entry))
+        intact = {case.name: case for case in old.cases if self.receipts.is_intact(case)}
+        if old.fingerprint != new.fingerprint:
+            self._discard(intact)
+        elif old.finished and old.series == new.series and not old.failures and len(intact) == len(old.cases):
+            return old, len(intact)
+        with _noting_failure(entry, new):
+            for scan in entry.scans(self._series):
+                with _noting_failure(entry, new):
+                    if isinstance(scan, InputError):
+                        raise scan
+                    new.cases.append(intact.get(scan.name) or self._segment(scan))
+                    if scan.series and scan.name not in intact:  # a zip may hold many, and the run may be killed
+                        known = intact | {case.name: case for case in new.cases}
+                        self.receipts.write(entry.name, Receipt(fingerprint=new.fingerprint, cases=[*known.values()]))
+        new.finished = True
+        self.receipts.write(entry.name, new)
+        return new, sum(case.name in intact for case in new.cases)
+
+    def _segment(self, scan: Scan) -> Case:
+        model = self._opened(self._model or scan.default_model)
+        path = self.receipts.output / f"{scan.name}{FORMATS[self._format]}"
+        outputs = Outputs(path, self._format)
+        outputs.check(scan.files)
+        result = run_job(scan, outputs, lambda: model, keep_scan=True)
+        assert result.scan
+        with atomic_output(self.receipts.preview(scan.name)) as partial:
+            draw_preview(result.scan, result.mask).save(partial, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+        source = str(Path(scan.origin).relative_to(self.root))
+        return Case(
+            name=scan.name,
+            source=f"{source}: {scan.series.description}" if scan.series else source,
+            modality=model.spec.modality,
+            mask=path.name,
+            mask_digest=digest(path),
+            organs=measure_organs(result.scan, result.mask),
+            warnings=result.warnings,
+        )
+
+    def _discard(self, outdated: dict[str, Case]) -> None:
+        """If the scan now fails, the mask of its former self must not pass for its own."""
+        for case in outdated.values():
+            if case.mask == f"{case.name}{FORMATS[self._format]}":
+                self.receipts.mask(case).unlink(missing_ok=True)
+        outdated.clear()
+
+    def _choice(self, entry: Entry) -> str | None:
+        return None if entry.kind == "volume" else self._series
+
+    def _opened(self, model: str | Path) -> Model:
+        with self._lock:
+            return self._open(model)
+
+
+@contextmanager
+def _noting_failure(entry: Entry, receipt: Receipt) -> Iterator[None]:
+    """Only a full disk, which every other scan would meet too, stops the run."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        line = (one_line(error) or f"unexpected {type(error).__name__}; segment it alone to see why").removeprefix(
+            "error: "
+        )
+        receipt.failures.append(line if line.startswith(str(entry.origin)) else f"{entry.origin}: {line}")

@@ -1,0 +1,41 @@
+"""Segment a DICOM study into a DICOM SEG, as a MONAI Deploy application."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from sgunet_plugin.deploy.runtime import find_model, load_sdk
+from sgunet_plugin.errors import exit_with_one_line
+
+LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR", "CRITICAL")
+
+
+def main() -> None:
+    # The SDK's parser would refuse --series and `-m ct`, and would create the output before the input is checked.
+    parser = argparse.ArgumentParser(prog="python -m sgunet_plugin.deploy", description=__doc__)
+    add, variable = parser.add_argument, os.environ.get
+    add("-i", "--input", help="a DICOM folder, zip or file; default: HOLOSCAN_INPUT_PATH, else input")
+    add("-o", "--output", help="a folder for the SEG; default: HOLOSCAN_OUTPUT_PATH, else output")
+    add("-m", "--model", help="ct, mr, a model file or its folder; default: HOLOSCAN_MODEL_PATH, else by Modality")
+    add("--series", metavar="N|all", default=variable("SGUNET_SERIES") or None, help="default: SGUNET_SERIES")
+    add("-l", "--log-level", type=str.upper, choices=LOG_LEVELS, default=variable("HOLOSCAN_LOG_LEVEL", "ERROR"))
+    options = parser.parse_args()
+    os.environ["HOLOSCAN_LOG_LEVEL"] = options.log_level
+    with exit_with_one_line():
+        load_sdk()
+        from monai.deploy.core import RuntimeEnv
+
+        from sgunet_plugin.deploy.app import SegmentationApp
+
+        paths = RuntimeEnv({"model": ("HOLOSCAN_MODEL_PATH", "")})
+        source, output = Path(options.input or paths.input), Path(options.output or paths.output)
+        app = SegmentationApp(source, output, find_model(options.model or paths.model), options.series)
+        app.run()
+    for warning in app.segmenter.warnings:
+        print(f"warning: {source}: {warning}", file=sys.stderr)
+    print(*app.segmenter.written, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Sorting a folder's files by study, from as few headers as will do, so that a cohort is listed in moments."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sgunet_plugin.imaging.dicom.headers import read_header
+from sgunet_plugin.imaging.dicom.series import survey
+from sgunet_plugin.imaging.dicom.sources import Source
+
+Study = tuple[str, str]
+
+
+class _Image(NamedTuple):
+    study: Study
+    multiframe: bool
+
+
+def split_by_study(files: Sequence[Path]) -> dict[Study, list[Path]]:
+    """One folder's files. One that states no study stays with each that may have lost it, which then refuses it."""
+    files = sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+    probes = {_probe(file) for file in {files[0], files[len(files) // 2], files[-1]}}
+    if len(probes) == 1 and (image := probes.pop()) and not image.multiframe:
+        return {image.study: files}
+    images = {file: _probe(file) for file in files}
+    studies = defaultdict(list)
+    for file, image in images.items():
+        studies[image.study if image else ("", "")].append(file)
+    strays = studies.pop(("", ""), [])
+    sliced = {image.study for image in images.values() if image and not image.multiframe}
+    whole = {image.study for image in images.values() if image and image.multiframe}
+    if owners := [study for study in sliced if len(studies[study]) > 1]:
+        # A slice that is alone in its study may be another's, with a damaged UID.
+        strays += [studies.pop(study)[0] for study in sliced - whole - set(owners)]
+        return {study: own + strays if study in owners else own for study, own in studies.items()}
+    faulty = [file for file in strays if survey(file, [Source(file)]).unusable]
+    if faulty and not studies:
+        return {("", str(files[0].parent)): faulty}
+    return studies | {("", str(file)): [file] for file in faulty}
+
+
+def _probe(file: Path) -> _Image | None:
+    with suppress(Exception):  # reading the study will say what is wrong with the file
+        dataset, has_pixels = read_header(Source(file)) or (None, False)
+        if dataset and has_pixels:
+            study = str(dataset.get("PatientID") or ""), str(dataset.get("StudyInstanceUID") or file.parent)
+            return _Image(study, "PerFrameFunctionalGroupsSequence" in dataset)
+    return None
