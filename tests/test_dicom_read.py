@@ -13,7 +13,9 @@ import SimpleITK as sitk
 from dicom_files import make_enhanced, make_slices, oriented_grid, save, write_series
 from hypothesis import given
 from hypothesis import strategies as st
+from imagecodecs import jpeg8_encode
 from pydicom import dcmread, dcmwrite, uid
+from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
@@ -122,11 +124,7 @@ def test_rounded_cosines_and_positions_make_one_even_scan(tmp_path):
     assert grid.shape == GRID.shape and grid.slice_positions is None
 
 
-@pytest.mark.parametrize(
-    "syntax", ["JPEGLosslessProcess14_1", "JPEGLSLossless", "JPEG2000Lossless", "RLELossless", "ImplicitVRLittleEndian"]
-)
-def test_compressed_slices_decode_and_truncated_ones_are_named(tmp_path, capfd, syntax):
-    paths = write_series(SCAN, tmp_path)
+def transcoded(paths, syntax):
     for path in paths:
         reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.ImageWriter()
         reader.SetFileName(str(path))
@@ -138,6 +136,37 @@ def test_compressed_slices_decode_and_truncated_ones_are_named(tmp_path, capfd, 
         writer.SetImage(change.GetOutput())
         writer.SetFileName(str(path))
         assert writer.Write()
+    return paths
+
+
+@pytest.mark.parametrize("syntax", ["JPEGLosslessProcess14_1", "JPEGLSLossless"])
+def test_no_damage_to_a_jpeg_header_ends_the_process(tmp_path, capfd, syntax):
+    path = transcoded(write_series(SCAN, tmp_path), syntax)[0]
+    (series,), content, refusals = find_series(tmp_path), path.read_bytes(), 0
+    start = content.index(b"\xff\xd8\xff")
+    for position in range(start, start + 70):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 0x5A]) + content[position + 1 :])
+        try:
+            read_series(series)
+        except InputError as error:
+            refusals += "IM0000.dcm is truncated or corrupt" in str(error)
+    assert refusals > 10 and capfd.readouterr().err == ""
+
+
+def test_lossless_jpeg_keeps_the_sign_of_twelve_bit_values(tmp_path):
+    images = [dcmread(path) for path in transcoded(write_series(SCAN, tmp_path), "JPEGLosslessProcess14_1")]
+    for image, plane in zip(images, SCAN.voxels.view(np.uint16) & 0xFFF, strict=True):
+        image.BitsStored, image.HighBit = 12, 11
+        image.PixelData = encapsulate([jpeg8_encode(plane, lossless=True, bitspersample=12)])
+    save(images, tmp_path)
+    assert_same(read(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "syntax", ["JPEGLosslessProcess14_1", "JPEGLSLossless", "JPEG2000Lossless", "RLELossless", "ImplicitVRLittleEndian"]
+)
+def test_compressed_slices_decode_and_truncated_ones_are_named(tmp_path, capfd, syntax):
+    paths = transcoded(write_series(SCAN, tmp_path), syntax)
     assert dcmread(paths[0]).file_meta.TransferSyntaxUID != uid.ExplicitVRLittleEndian
     assert_same(read(tmp_path))
     paths[3].write_bytes(paths[3].read_bytes()[:-300])

@@ -9,6 +9,7 @@ from pydicom import Dataset, dcmread, uid
 from pydicom.pixels import iter_pixels
 
 from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.imaging.dicom import jpeg
 from sgunet_plugin.imaging.dicom.headers import DAMAGED, Slice, read_header
 from sgunet_plugin.imaging.dicom.series import Series
 from sgunet_plugin.imaging.dicom.stacks import Stack, check_gaps, grid_of, group_by
@@ -16,9 +17,10 @@ from sgunet_plugin.imaging.volume import Volume
 
 AIR_HU = -1024
 DENSEST_TISSUE_HU = 3071
-#: Left to choose, pydicom tries GDCM first, which prints its complaints about damaged data.
+#: Left to choose, pydicom tries GDCM first if it is installed, which can crash on damaged data.
 DECODERS = {uid.JPEG2000Lossless: "pillow", uid.JPEG2000: "pillow", uid.RLELossless: "pydicom"}
-READABLE = {*DECODERS, *uid.UncompressedTransferSyntaxes, *uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes}
+DECODERS |= dict.fromkeys(jpeg.SYNTAXES, jpeg.PLUGIN)
+READABLE = {*DECODERS, *uid.UncompressedTransferSyntaxes}
 
 
 @dataclass(frozen=True, eq=False)

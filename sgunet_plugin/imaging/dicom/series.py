@@ -71,7 +71,7 @@ def find_series(path: Path) -> list[Series]:
 def usable_series(path: Path, found: Survey) -> list[Series]:
     if not found.series:
         causes = found.unusable or ["it holds no DICOM slices; give the folder or zip of a CT or MR series"]
-        raise InputError(causes[0] if causes[0].startswith(f"{path} ") else f"{path}: {causes[0]}")
+        raise InputError(f"{path}: {causes[0]}")
     return found.series
 
 
