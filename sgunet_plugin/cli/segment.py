@@ -4,6 +4,7 @@ import argparse
 import gc
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError
@@ -43,6 +44,7 @@ def _is_cohort(source: Path, output: str) -> bool:
 
 
 def _run_one(options: argparse.Namespace) -> None:
+    from sgunet_plugin.imaging.io import volume_suffix
     from sgunet_plugin.jobs.outputs import Outputs
     from sgunet_plugin.jobs.scans import find_scan
     from sgunet_plugin.jobs.single import segment_scan
@@ -51,9 +53,24 @@ def _run_one(options: argparse.Namespace) -> None:
         raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
     outputs = Outputs(Path(options.output), options.format, options.volumes, options.preview)
     outputs.check([options.input])
+    if not (suffix := volume_suffix(options.input)):
+        _import_without("pydicom", "gdcm", "requests")
+    elif "nii" in f"{suffix} {outputs.mask_format}" or outputs.need_voxels:
+        _import_without("nibabel", "pydicom")
     scan = find_scan(options.input, options.series)
     for warning in segment_scan(scan, outputs, options.model, options.threads, options.device).warnings:
         print(f"warning: {scan.origin}: {warning}", file=sys.stderr)
+
+
+def _import_without(module: str, *optional: str) -> None:
+    """Keep a library from loading optional ones that we do not use, which would more than double its import time."""
+    hidden = [name for name in optional if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import_module(module)
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _run_cohort(options: argparse.Namespace) -> None:
