@@ -13,7 +13,7 @@ from sgunet_plugin.cohort.receipts import Case, Receipt, Receipts, digest, finge
 from sgunet_plugin.errors import InputError, one_line
 from sgunet_plugin.evaluation.preview import draw_preview
 from sgunet_plugin.evaluation.volumes import measure_organs
-from sgunet_plugin.files import atomic_output
+from sgunet_plugin.files import atomic_output, check_output
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import SHIPPED, model_path
 from sgunet_plugin.jobs.formats import FORMATS
@@ -60,38 +60,41 @@ class Worker:
             self._discard(intact)
         elif old.finished and old.series == new.series and not old.failures and len(intact) == len(old.cases):
             return old, len(intact)
+        reusable = set(intact)
         with _noting_failure(entry, new):
             for scan in entry.scans(self._series):
                 with _noting_failure(entry, new):
                     if isinstance(scan, InputError):
                         raise scan
-                    new.cases.append(intact.get(scan.name) or self._segment(scan))
-                    if scan.series and scan.name not in intact:  # a zip may hold many, and the run may be killed
-                        known = intact | {case.name: case for case in new.cases}
-                        self.receipts.write(entry.name, Receipt(fingerprint=new.fingerprint, cases=[*known.values()]))
+                    if scan.name not in intact:
+                        intact[scan.name] = self._segment(scan, entry, new.fingerprint, [*intact.values()])
+                    new.cases.append(intact[scan.name])
         new.finished = True
         self.receipts.write(entry.name, new)
-        return new, sum(case.name in intact for case in new.cases)
+        return new, sum(case.name in reusable for case in new.cases)
 
-    def _segment(self, scan: Scan) -> Case:
+    def _segment(self, scan: Scan, entry: Entry, fingerprint: str, earlier: list[Case]) -> Case:
+        """The mask is put in place last, after its receipt, so that one which is there is never done again."""
         model = self._opened(self._model or scan.default_model)
         path = self.receipts.output / f"{scan.name}{FORMATS[self._format]}"
-        outputs = Outputs(path, self._format)
-        outputs.check(scan.files)
-        result = run_job(scan, outputs, lambda: model, keep_scan=True)
-        assert result.scan
-        with atomic_output(self.receipts.preview(scan.name)) as partial:
-            draw_preview(result.scan, result.mask).save(partial, "JPEG", quality=JPEG_QUALITY, subsampling=0)
-        source = str(Path(scan.origin).relative_to(self.root))
-        return Case(
-            name=scan.name,
-            source=f"{source}: {scan.series.description}" if scan.series else source,
-            modality=model.spec.modality,
-            mask=path.name,
-            mask_digest=digest(path),
-            organs=measure_organs(result.scan, result.mask),
-            warnings=result.warnings,
-        )
+        check_output(path, scan.files)
+        with atomic_output(path) as mask:
+            result = run_job(scan, Outputs(mask, self._format), lambda: model, keep_scan=True)
+            assert result.scan
+            with atomic_output(self.receipts.preview(scan.name)) as preview:
+                draw_preview(result.scan, result.mask).save(preview, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+            source = entry.name if entry.origin == self.root else str(entry.origin.relative_to(self.root))
+            case = Case(
+                name=scan.name,
+                source=f"{source}: {scan.series.description}" if scan.series else source,
+                modality=model.spec.modality,
+                mask=path.name,
+                mask_digest=digest(mask),
+                organs=measure_organs(result.scan, result.mask),
+                warnings=result.warnings,
+            )
+            self.receipts.write(entry.name, Receipt(fingerprint=fingerprint, cases=[*earlier, case]))
+        return case
 
     def _discard(self, outdated: dict[str, Case]) -> None:
         """If the scan now fails, the mask of its former self must not pass for its own."""
