@@ -130,6 +130,17 @@ def test_studies_are_told_apart_however_their_files_are_spread(run, scans, out, 
     assert found == sorted(mask.tobytes() for mask in masks) and "frames_whole" in written(out)
 
 
+def test_patients_who_were_given_the_same_uids_stay_apart(run, scans, out, masks):
+    uids = {"StudyInstanceUID": "1.1", "SeriesInstanceUID": "1.2", "FrameOfReferenceUID": "1.3"}
+    for index in 0, 1:
+        images = list(make_slices(SCANS[index], **uids))
+        for part in 0, 1:
+            save(images[15 * part : 15 * part + 15], scans / f"p{index}" / f"disc{part}")
+    shutil.copytree(scans / "p0", scans / "copy")
+    assert run().failures == []
+    assert_masks(out, {"p0": masks[0], "p1": masks[1], "copy": masks[0]})
+
+
 @pytest.mark.parametrize("zipped", [False, True])
 def test_several_series_are_never_chosen_silently(phantom_model, scans, out, masks, zipped):
     write_series(SCANS[0], scans / "p1", StudyInstanceUID="1.1")

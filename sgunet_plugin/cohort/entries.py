@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -83,9 +83,17 @@ def _walk(root: Path, channels: int) -> Iterator[Entry]:
     # Surveying such a folder fails in the same way, and so reports it.
     others += [Entry(_name(Path(e.filename), root), Path(e.filename), "export", [e.filename]) for e in unlistable]
     yield from others
-    places = [Path(os.path.commonpath(paths)) for paths in studies.values()]
+    if studies:
+        yield from _study_entries(studies.values(), others, root)
+
+
+def _study_entries(studies: Iterable[list[str]], others: list[Entry], root: Path) -> Iterator[Entry]:
+    from sgunet_plugin.imaging.dicom.studies import split_copies
+
+    copies = [list(map(str, copy)) for paths in studies for copy in split_copies(list(map(Path, paths)))]
+    places = [Path(os.path.commonpath(paths)) for paths in copies]
     sharing = Counter(folder for place in (*places, *(e.origin for e in others)) for folder in (place, *place.parents))
-    for place, paths in zip(places, studies.values(), strict=True):
+    for place, paths in zip(places, copies, strict=True):
         # A study goes by the outermost folder that holds nothing else, not by `DICOM/SE0001` inside it.
         inner = [folder for folder in (place, *place.parents) if root in folder.parents and sharing[folder] == 1]
         origin = inner[-1] if inner else place

@@ -1,15 +1,17 @@
 """Sorting a folder's files by study, from as few headers as will do, so that a cohort is listed in moments."""
 
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sgunet_plugin.imaging.dicom.headers import read_header
+from sgunet_plugin.imaging.dicom.headers import Unusable, read_header, read_slices
 from sgunet_plugin.imaging.dicom.series import survey
 from sgunet_plugin.imaging.dicom.sources import Source
+from sgunet_plugin.imaging.dicom.stacks import group_by
 
 Study = tuple[str, str]
 
@@ -42,10 +44,28 @@ def split_by_study(files: Sequence[Path]) -> dict[Study, list[Path]]:
     return studies | {("", str(file)): [file] for file in faulty}
 
 
+def split_copies(files: Sequence[Path]) -> list[list[Path]]:
+    """One study's files. Folders that start with the same slice are copies, or patients given the same UIDs."""
+    folders = group_by(files, lambda file: file.parent)
+    starts = [_slice_identity(min(own)) for own in folders] if len(folders) > 1 else []
+    if all(count == 1 for start, count in Counter(starts).items() if start):
+        return [list(files)]
+    depth = len(Path(os.path.commonpath([own[0] for own in folders])).parts)
+    branches = group_by(files, lambda file: file.parent.parts[depth : depth + 1])
+    return [copy for branch in branches for copy in split_copies(branch)]
+
+
 def _probe(file: Path) -> _Image | None:
     with suppress(Exception):  # reading the study will say what is wrong with the file
         dataset, has_pixels = read_header(Source(file)) or (None, False)
         if dataset and has_pixels:
             study = str(dataset.get("PatientID") or ""), str(dataset.get("StudyInstanceUID") or file.parent)
             return _Image(study, "PerFrameFunctionalGroupsSequence" in dataset)
+    return None
+
+
+def _slice_identity(file: Path) -> tuple | None:
+    with suppress(Unusable):
+        for image in read_slices(Source(file)):
+            return image.key, image.number, *image.position, *image.distinctions.values()
     return None
