@@ -112,12 +112,13 @@ def export(run: Run, folder: Path) -> Result:
 
 
 def segment(model: Path, scans: Path, masks: Path) -> Result:
-    from sgunet_plugin.inference import api
+    import sgunet_plugin.inference.api
+    from sgunet_plugin.inference.model import Model
 
     def segment_all() -> None:
-        loaded = api.Model(model, threads=1)
+        loaded = Model(model, threads=1)
         for scan in scans.iterdir():
-            api.segment(scan, loaded, masks / scan.name.replace("_0000", ""))
+            sgunet_plugin.segment(scan, loaded, masks / scan.name.replace("_0000", ""))
 
     return _timed(segment_all, scans)
 

@@ -37,7 +37,8 @@ def model_spec(
     channels, normalisations = zip(*(_channel(plans, configuration, *named) for named in enumerate(names)), strict=True)
     labels = plans.get_label_manager(dataset)
     is_2d = len(configuration.patch_size) == 2
-    depth, height, width = size = (1, *configuration.patch_size)[-3:]
+    depth, height, width = (1, *configuration.patch_size)[-3:]
+    size = (depth, height, width)
     return ModelSpec(
         modality=_modality(names),
         channels=channels,
@@ -71,7 +72,7 @@ def _orientation(folds: Sequence[Geometry]) -> str:
     if len(found) > 1:
         raise InputError(
             f"its training scans had mixed orientations ({', '.join(found)}), which nnU-Net does not align; add "
-            '"overwrite_image_reader_writer": "NibabelIOWithReorient" to dataset.json, then plan and train again'
+            '"overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, then plan and train again'
         )
     return found[0]
 

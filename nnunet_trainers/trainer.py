@@ -110,7 +110,7 @@ class SGUNetTrainer(nnUNetTrainer):
         if len(self.geometry.orientations) > 1:
             self.print_to_log_file(
                 "WARNING: nnU-Net does not reorient them, so left and right may be confused, and `sgunet export` will "
-                'refuse the model. Add "overwrite_image_reader_writer": "NibabelIOWithReorient" to dataset.json.'
+                'refuse the model. Add "overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json.'
             )
 
     def on_train_epoch_start(self) -> None:
