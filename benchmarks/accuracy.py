@@ -1,0 +1,106 @@
+"""Dice of a shipped model on a validation fold, with simulated variations, on outside scans, and where no organ is.
+
+DATA holds btcv_ct, chaos_mr_t1, chaos_mr_t2, no_abdomen and as_published.tar.xz. Give a fold that the model was
+not trained on.
+"""
+
+import argparse
+import json
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from variations import VARIATIONS, Pair
+
+from sgunet_plugin.datasets.selection import select
+from sgunet_plugin.datasets.survey import read_case
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.evaluation.metrics import score_case
+from sgunet_plugin.imaging.dicom.read import read_series
+from sgunet_plugin.imaging.dicom.series import find_series
+from sgunet_plugin.imaging.io import read_mask, read_volume
+from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.model import Model
+
+CONFIGS = Path(__file__).parents[1] / "bundle" / "configs"
+DATASETS = {"CT": ["btcv_ct"], "MR": ["chaos_mr_t2", "chaos_mr_t1"]}
+TOTALSEGMENTATOR_LABELS = {1: 5, 2: 2, 3: 3, 4: 1, 5: 7}
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def dice(model: Model, scan: Volume, truth: Volume) -> list[float]:
+    """NaN for an organ that is in neither mask."""
+    mask = model.segment([scan]).voxels
+    pairs = [(mask == value, truth.voxels == value) for value in model.spec.names]
+    return [2 * (a & b).sum() / total if (total := a.sum() + b.sum()) else np.nan for a, b in pairs]
+
+
+def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[int, int]]]:
+    folder = published / "totalsegmentator"
+    small = read_volume(folder / "example_ct_sm.nii.gz")
+    yield "example_ct_sm", small, read_mask(folder / "example_seg.nii.gz"), TOTALSEGMENTATOR_LABELS
+    series = read_series(find_series(folder / "example_ct_dicom")[0])
+    yield "example_ct_dicom", series, read_mask(folder / "example_seg_dicom.nii.gz"), TOTALSEGMENTATOR_LABELS
+    folder = published / "CHAOS" / "Train_Sets" / "CT" / "3"
+    scan = read_series(find_series(folder / "DICOM_anon")[0])
+    # The masks are in the order of the files, which run from head to foot.
+    liver = np.stack([np.asarray(Image.open(path)) > 0 for path in sorted((folder / "Ground").glob("*.png"))])
+    yield (
+        "CHAOS CT 3",
+        scan,
+        Volume(liver[:: -1 if scan.grid.affine[2, 0] > 0 else 1].astype(np.uint8), scan.grid),
+        {1: 1},
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--model", default="ct")
+    parser.add_argument("--fold", default=0)
+    parser.add_argument("--parts", nargs="+", default=["variations", "outside", "no_abdomen"])
+    options = parser.parse_args()
+    model = Model(options.model)
+    modality, names = model.spec.modality, list(model.spec.names.values())
+
+    for dataset in DATASETS[modality] if "variations" in options.parts else ():
+        header(dataset, *names)
+        cases = map(read_case, select(options.data / dataset, options.fold, names).validation)
+        pairs: list[Pair] = [(scans[0], truth) for scans, truth in cases]
+        for name, vary in VARIATIONS[modality].items():
+            row(name, *np.nanmean([dice(model, *vary(*pair)) for pair in pairs], axis=0).tolist())
+
+    if modality == "CT" and "outside" in options.parts:
+        header("Outside scan", *names)
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(options.data / "as_published.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+            for name, scan, truth, labels in outside_scans(Path(folder, "as_published")):
+                scores = score_case(model.segment([scan]), truth, labels)
+                row(name, *(d if (d := scores.get(v, {}).get("dice")) is not None else "" for v in model.spec.names))
+
+    if "no_abdomen" in options.parts:
+        header("No abdomen", "Trained on", "Organs found, ml")
+        trained_on = json.loads((CONFIGS / f"abdomen_{modality.lower()}.json").read_bytes())["background_names"]
+        for path in sorted((options.data / "no_abdomen").glob(f"{modality.lower()}_*")):
+            scan = read_volume(path)
+            try:
+                found = f"{np.count_nonzero(model.segment([scan]).voxels) * scan.grid.voxel_ml:.0f}"
+            except InputError as error:
+                found = f"refused: {error}"
+            row(path.name, "yes" if path.name.removesuffix(".nii.gz") in trained_on else "no", found)
+
+
+if __name__ == "__main__":
+    main()
