@@ -1,17 +1,25 @@
 """NRRD and MHA files, and images in memory, through SimpleITK."""
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+from isal import isal_zlib
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.organs import colour
 from sgunet_plugin.imaging.volume import LPS_TO_RAS, REVERSE_AXES, Grid, Volume, check_size
 
 IMAGE_IO = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
+HEADER_END = {".nrrd": re.compile(rb"\n\r?\n"), ".mha": re.compile(rb"(?i)ElementDataFile *= *LOCAL *\r?\n")}
+COMPRESSED = re.compile(rb"(?im)^(encoding: *gz|CompressedData *= *[T1])")
+NOT_PLAIN_BYTES = re.compile(rb"(?im)^(encoding:(?! *(gz|raw))|data ?file:|(line|byte) ?skip:|BinaryData *= *[F0])")
+GZIP_OR_ZLIB = 32 + 15
+CHUNK_BYTES = 1 << 20
 
 
 class _Pixels:
@@ -28,11 +36,37 @@ def read_itk(path: Path) -> Volume:
     reader.SetImageIO(IMAGE_IO[path.suffix.lower()])
     try:
         reader.ReadImageInformation()
-        _grid(reader, reader.GetNumberOfComponents())
+        grid = _grid(reader, reader.GetNumberOfComponents())
+        if path.suffix.lower() == ".nrrd" and not reader.HasMetaDataKey("NRRD_space"):
+            raise InputError("it names no `space`, so left and right are unknown; convert it again")
+        voxel_bytes = sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent()
+        _check_whole(path, math.prod(grid.shape) * voxel_bytes)
         return from_simpleitk(reader.Execute())
-    except RuntimeError as error:
+    except (RuntimeError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"it is truncated, corrupt or of another format ({cause}); copy or export it again") from None
+
+
+def _check_whole(path: Path, expected_bytes: int) -> None:
+    """ITK returns garbage for a damaged compressed stream, since it ignores the checksum."""
+    with path.open("rb") as file:
+        start = file.read(CHUNK_BYTES)
+        end = HEADER_END[path.suffix.lower()].search(start)
+        if end is None or NOT_PLAIN_BYTES.search(start, 0, end.end()):
+            return
+        found = path.stat().st_size - file.seek(end.end())
+        if COMPRESSED.search(start, 0, end.end()):
+            stream, found = isal_zlib.decompressobj(GZIP_OR_ZLIB), 0
+            while not stream.eof and found <= expected_bytes:
+                chunk = stream.unconsumed_tail or file.read(CHUNK_BYTES)
+                count = len(stream.decompress(chunk, CHUNK_BYTES))
+                if not (chunk or count or stream.eof):
+                    raise EOFError("its compressed voxels end early")
+                found += count
+            if found > expected_bytes:
+                raise EOFError("it holds more voxels than its header says")
+    if found < expected_bytes:
+        raise EOFError(f"{found:,} of {expected_bytes:,} bytes of voxels")
 
 
 def write_itk(volume: Volume, path: Path) -> None:
@@ -74,7 +108,7 @@ def _grid(image: Any, components: int) -> Grid:
 
 def _slicer_fields(names: Mapping[int, str]) -> dict[str, str]:
     """The fields from which 3D Slicer takes a segmentation's names and colours."""
-    fields = {}
+    fields: dict[str, str] = {}
     for index, (value, name) in enumerate(names.items()):
         segment = {
             "ID": f"Segment_{value}",

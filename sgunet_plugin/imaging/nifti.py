@@ -15,6 +15,10 @@ from sgunet_plugin.imaging.volume import REVERSE_AXES, Grid, Volume, by, check_s
 
 CHUNK_BYTES = 1 << 20
 MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's unit code: metres and micrometres
+DAMAGE: Any = (
+    *(EOFError, KeyError, ValueError, igzip.BadGzipFile, isal_zlib.error),
+    *(nib.spatialimages.HeaderDataError, nib.wrapstruct.WrapStructError),
+)
 GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d"),
     *("qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -33,8 +37,7 @@ def read_nifti(path: Path) -> Volume:
             slope, intercept = header.get_slope_inter()
     except InputError:
         raise
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error, nib.spatialimages.HeaderDataError,
-            nib.wrapstruct.WrapStructError, KeyError, ValueError) as error:  # fmt: skip
+    except DAMAGE as error:
         raise InputError(f"it is truncated, corrupt or not NIfTI ({error}); copy or export it again") from None
     return Volume(voxels, grid, slope or 1.0, intercept or 0.0, header, names=_read_names(header))
 

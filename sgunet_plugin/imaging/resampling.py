@@ -28,15 +28,15 @@ def linear_weights(positions: np.ndarray, length: int, smooth: bool = False) -> 
     return weights
 
 
-def span(flags: np.ndarray) -> slice:
+def span(flags: np.ndarray | np.bool_) -> slice:
     """From the first true value to the last."""
-    (found,) = flags.nonzero()
+    found = np.flatnonzero(flags)
     return slice(found[0], found[-1] + 1) if len(found) else slice(0, 0)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     slices = span(mask.any(axis=(1, 2)))
-    plane = mask[slices].any(axis=0)
+    plane = np.asarray(mask[slices].any(axis=0))
     return slices, span(plane.any(axis=1)), span(plane.any(axis=0))
 
 

@@ -37,7 +37,7 @@ def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -
             own = margins[index][box]
             if own.size:
                 winning = (own > 0) & (own >= margins[(slice(None), *box)].max(axis=0))
-                rejected = _rejected(winning, _edges(box, margins.shape[1:]), labels[index], voxel_ml)
+                rejected = _rejected(own, winning, _edges(box, margins.shape[1:]), labels[index], voxel_ml)
                 own[rejected] = DROPPED_MARGIN
                 dropped |= bool(rejected.any())
         if not dropped:
@@ -50,15 +50,18 @@ def _edges(box: Box, shape: Sequence[int]) -> list[tuple[int, int]]:
     return starts + [(axis, -1) for axis, side in enumerate(box) if side.stop == shape[axis]]
 
 
-def _rejected(winning: np.ndarray, edges: Sequence[tuple[int, int]], label: Label, voxel_ml: float) -> np.ndarray:
+def _rejected(
+    margin: np.ndarray, winning: np.ndarray, edges: Sequence[tuple[int, int]], label: Label, voxel_ml: float
+) -> np.ndarray:
     pieces = cc3d.connected_components(np.ascontiguousarray(winning))
-    sizes = np.bincount(pieces[winning], minlength=1) * voxel_ml
-    largest = sizes.argmax()
-    cut = np.zeros(len(sizes), bool)
+    # Summed margins, not voxels, so that a large piece that barely wins does not displace a small, certain one.
+    evidence = np.bincount(pieces[winning], margin[winning], minlength=1)
+    main = evidence.argmax()
+    cut = np.zeros(len(evidence), bool)
     for axis, index in edges:
         cut[pieces.take(index, axis)] = True
-    keep = sizes >= sizes[largest] * label.min_share * np.where(cut & cut[largest], CUT_PIECE_ALLOWANCE, 1)
-    if sizes[largest] < label.min_ml and not cut[largest]:
+    keep = evidence >= evidence[main] * label.min_share * np.where(cut & cut[main], CUT_PIECE_ALLOWANCE, 1)
+    if np.count_nonzero(pieces == main) * voxel_ml < label.min_ml and not cut[main]:
         keep[:] = False
     keep[0] = True
     return ~keep[pieces]

@@ -39,8 +39,8 @@ class Channel(Record, frozen=True):
 class Label(Record, frozen=True):
     """One output, and its postprocessing.
 
-    Pieces smaller than `min_share` of the label's largest are dropped. So is the whole label if that largest piece
-    is under `min_ml` and the scan's edge does not cut it.
+    Pieces with less than `min_share` of the main piece's summed scores are dropped. So is the whole label if the main
+    piece is under `min_ml` and the scan's edge does not cut it.
     """
 
     value: Annotated[int, Meta(ge=1, le=65535)]
