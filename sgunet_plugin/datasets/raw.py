@@ -65,7 +65,9 @@ def read_dataset(folder: Path) -> RawDataset:
         ]:
             raise InputError("channel_names must be numbered 0, 1, 2 and so on")
         labels = _plain_labels(description.labels)
-    channels = [name.strip() for _, name in sorted(description.channel_names.items())]
+    channels = [
+        "CT" if name.strip().upper() == "CT" else name.strip() for _, name in sorted(description.channel_names.items())
+    ]
     cases = _listed_cases(folder, description.dataset) if description.dataset else _found_cases(folder)
     for name, (images, _) in cases.items():
         if len(images) != len(channels):

@@ -40,9 +40,11 @@ class Selection:
 def select(
     dataset_dir: Any, fold: int | str = 0, labels: Any = None, auxiliary_labels: Any = None, background: Any = None
 ) -> Selection:
-    if not dataset_dir:
-        raise InputError("no dataset was given; add --dataset_dir DATASET")
+    if dataset_dir is None:  # MONAI builds every component just to check that it is there
+        return Selection(["CT"], "CT", {1: "organ"}, [], [], [], [], None)
     datasets = [read_dataset(folder) for folder in _paths(dataset_dir)]
+    if not datasets:
+        raise InputError("--dataset_dir is empty; give a dataset in nnU-Net's raw layout")
     first = datasets[0]
     modalities = {_modality(dataset.channels) for dataset in datasets}
     for other in datasets[1:]:
@@ -80,7 +82,7 @@ def select(
 
 
 def is_ct(channel: str) -> bool:
-    return all(name.upper() == "CT" for name in channel.split("/"))
+    return all(name == "CT" for name in channel.split("/"))
 
 
 def _modality(channels: Sequence[str]) -> str:

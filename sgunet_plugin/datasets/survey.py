@@ -60,6 +60,8 @@ def survey(selection: Selection) -> list[CaseFacts]:
             facts = list(tqdm(pool.map(_facts, cases), "Checking cases", len(cases), leave=False, disable=None))
         finally:
             pool.shutdown(cancel_futures=True)
+    if selection.train and not any(case.classes for case in facts[: len(selection.train)]):
+        raise InputError("no training case's mask holds any of the labels; check the masks and --labels")
     _check_no_leak(facts[: len(selection.train)], facts[len(selection.train) :])
     return facts
 

@@ -164,7 +164,7 @@ def _channels_last(slices: Tensor) -> Tensor:
 
 def _pool(slices: Tensor, stride: Sequence[int], batch: int) -> Tensor:
     if max(stride[-2:]) > 1:
-        slices = F.max_pool2d(slices, stride[-2:])
+        slices = F.max_pool2d(slices, tuple(stride[-2:]))
     if len(stride) == 3 and stride[0] > 1:
         slices = across_slices(partial(F.max_pool2d, kernel_size=(stride[0], 1)), slices, batch)
     return slices

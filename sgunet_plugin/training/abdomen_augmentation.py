@@ -41,7 +41,9 @@ class RandContrastPhased(RandomChange):
 class RandLesionsd(RandomChange):
     """Tumours and cysts, few or many, inside one of the outputs in `organs`. They stay part of the organ."""
 
-    def __init__(self, prob: float, organs: Sequence[int], spacing: Sequence[float], levels: Sequence[float]) -> None:
+    def __init__(
+        self, prob: float, organs: Sequence[int], spacing: Sequence[float], levels: tuple[float, float]
+    ) -> None:
         super().__init__(prob)
         self.organs, self.spacing, self.levels = organs, np.array(spacing), levels
 
@@ -56,3 +58,24 @@ class RandLesionsd(RandomChange):
         lesions = lesions * blur_in_plane(organ.float()).mul_(2).sub_(1).clamp_(min=0)
         texture = image - blur_in_plane(image)
         return image.lerp(texture.add_(self.R.uniform(*self.levels)), lesions).clamp_(0, 1)
+
+
+class RandMassd(RandomChange):
+    """A large, even mass outside the organs, such as a cyst, a full stomach or a tumour, which is none of them."""
+
+    def __init__(self, prob: float, spacing: Sequence[float], levels: tuple[float, float]) -> None:
+        super().__init__(prob)
+        self.spacing, self.levels = spacing, levels
+
+    def change(self, image: Tensor, label: Tensor) -> Tensor:
+        shape = image.shape[1:]
+        radii = self.R.uniform(18, 65) * self.R.uniform(0.7, 1.3, 3) / self.spacing
+        z, y, x = (((torch.arange(n) - self.R.uniform(0, n)) / r) ** 2 for n, r in zip(shape, radii, strict=True))
+        depth = 1 - (z[:, None, None] + y[:, None] + x) + 0.15 * self.smooth_field(shape, (3, 5, 5))
+        mass = depth.mul_(10).clamp_(0, 1)
+        # Where it would cover organs it is left out, since it would push them aside in life.
+        if (mass * (label > 0)).sum() > 0.15 * mass.sum():
+            return image
+        mass = mass * (1 - blur_in_plane((label > 0).float()).mul_(3).clamp_(max=1))
+        texture = (image - blur_in_plane(image)).mul_(0.5 * self.R.rand())
+        return image.lerp(texture.add_(self.R.uniform(*self.levels)), mass).clamp_(0, 1)

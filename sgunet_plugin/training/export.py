@@ -12,6 +12,7 @@ from torch import nn
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.files import atomic_output
+from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, encode_spec
 
@@ -32,6 +33,10 @@ def write_model(network: nn.Module, spec: ModelSpec, path: Path, extra_metadata:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # tracing's cautions: the comparison below is the real check
+        try:
+            network(_noise(spec, tiling.divisor))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"the network cannot take {by(tiling.divisor)} voxels, as it must: {error}") from None
         torch.onnx.export(
             network,
             (_noise(spec, tiling.divisor),),
@@ -50,9 +55,9 @@ def write_model(network: nn.Module, spec: ModelSpec, path: Path, extra_metadata:
         tile = _noise(spec, tuple(np.minimum(tiling.size, np.multiply(tiling.divisor, (2, 3, 2)))))
         with torch.no_grad():
             expected = network(tile).numpy()
-        error = np.abs(Model(partial).logits(tile.numpy()) - expected).max()
-        if not error <= EXPORT_TOLERANCE * max(1, np.ptp(expected)):
-            raise InputError(f"{path}: the exported network's logits differ from torch's by {error:g}; not written")
+        difference = np.abs(Model(partial).logits(tile.numpy()) - expected).max()
+        if not difference <= EXPORT_TOLERANCE * max(1, np.ptp(expected)):
+            raise InputError(f"{path}: the exported network's logits differ from torch's by {difference:g}")
 
 
 def _noise(spec: ModelSpec, size: tuple[int, ...]) -> torch.Tensor:

@@ -39,10 +39,10 @@ class Muon(torch.optim.AdamW):
         super().__init__(groups, lr, betas=(0.9, 0.98), foreach=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups.pop()  # AdamW steps what is left
         try:
-            super().step(closure)
+            loss = super().step(closure)
         finally:
             self.param_groups.append(group)
         momentum = group["betas"][0]
@@ -53,6 +53,7 @@ class Muon(torch.optim.AdamW):
             update = _orthogonalise(weight.grad.lerp(average, momentum).flatten(1))
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.add_(update.reshape(weight.shape), alpha=-group["lr"] * ADAM_UPDATE_RMS * max(update.shape) ** 0.5)
+        return loss
 
 
 def _mixes_channels(weight: Tensor) -> bool:

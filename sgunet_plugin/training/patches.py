@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from ignite.distributed import get_rank
 from ignite.engine import Engine, Events
 from monai.data import Dataset
@@ -11,10 +12,7 @@ from monai.transforms import Compose
 
 
 class PatchDataset(Dataset):
-    """`length` patches from `data`, except for a share that comes from `background`, scans with none of the labels.
-
-    Attached to a trainer as a handler, it draws other patches in every epoch.
-    """
+    """`length` patches from `data`, except for a share that comes from `background`, scans with none of the labels."""
 
     def __init__(
         self,
@@ -29,9 +27,6 @@ class PatchDataset(Dataset):
         self.length, self.seed, self.epoch = length, seed, 0
         self.background, self.background_share = background, background_share
 
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.EPOCH_STARTED, lambda: setattr(self, "epoch", engine.state.epoch))
-
     def __len__(self) -> int:
         return self.length if self.data else 0
 
@@ -41,4 +36,18 @@ class PatchDataset(Dataset):
         random = np.random.default_rng([self.seed, self.epoch, get_rank(), index])
         cases = self.background if self.background and random.random() < self.background_share else self.data
         self.transform.set_random_state(int(random.integers(2**32)))
-        return self.transform(cases[random.integers(len(cases))])
+        return self.transform(cases[int(random.integers(len(cases)))])
+
+
+class EpochSeeder:
+    """A handler that derives each epoch's randomness from its number, so that no random state needs saving."""
+
+    def __init__(self, dataset: PatchDataset, seed: int) -> None:
+        self.dataset, self.seed = dataset, seed
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self._seed)
+
+    def _seed(self, engine: Engine) -> None:
+        self.dataset.epoch = engine.state.epoch
+        torch.manual_seed(hash((self.seed, engine.state.epoch, get_rank())) % 2**32)

@@ -10,7 +10,7 @@ import numpy as np
 from sgunet_plugin.datasets.selection import Selection, is_ct
 from sgunet_plugin.datasets.survey import CaseFacts
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.volume import by
+from sgunet_plugin.imaging.volume import Grid, by
 from sgunet_plugin.inference.placement import match_axes
 from sgunet_plugin.inference.preprocessing import scan_width
 from sgunet_plugin.inference.spec import Channel, Label, ModelSpec, Tiling
@@ -29,6 +29,7 @@ LARGEST_TILE_SIDE = 384
 TILE_STEP = 0.75
 #: A case this many times wider or narrower than the median has its spacing in another unit.
 ODD_WIDTH_RATIO = 6
+_STAND_IN = CaseFacts("", Grid((64, 64, 64), np.eye(4)), "", "", frozenset(), [True], [(-1000, 1000)], [np.zeros(1)])
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,12 @@ def make_plan(
     licence: str | None = None,
 ) -> Plan:
     """Only training cases shape the plan. `inherited` is a pretrained model's view of a scan, which is kept."""
+    facts = facts or [_STAND_IN]  # MONAI builds every component just to check that it is there
+    train = facts[: len(facts) - len(selection.validation)]
     widths = _checked_widths(facts)
-    channels = tuple(_channel(name, index, facts, selection, budget) for index, name in enumerate(selection.channels))
-    facts = facts[: len(selection.train)]
-    orientation = inherited[0].orientation if inherited else _orientation(facts)
-    extent, native = (_median(facts, orientation, quantity) for quantity in ("extent", "spacing"))
+    channels = tuple(_channel(name, index, facts, train, budget) for index, name in enumerate(selection.channels))
+    orientation = inherited[0].orientation if inherited else _orientation(train)
+    extent, native = (_median(train, orientation, quantity) for quantity in ("extent", "spacing"))
     if inherited and [c.rule for c in inherited[0].channels] == [c.rule for c in channels]:
         channels = tuple(
             Channel(name=c.name, rule=c.rule, window=old.window)
@@ -126,14 +128,13 @@ def _checked_widths(facts: Sequence[CaseFacts]) -> list[float]:
     return widths
 
 
-def _channel(name: str, index: int, facts: Sequence[CaseFacts], selection: Selection, budget: Budget) -> Channel:
+def _channel(name: str, index: int, facts: Sequence[CaseFacts], train: Sequence[CaseFacts], budget: Budget) -> Channel:
     if not is_ct(name):
         return Channel(name=name, rule="percentile", window=PERCENTILES)
     odd = [case for case in facts if not case.hounsfield[index]]
     if 0 < len(odd) <= len(facts) / 4:
         low, high = odd[0].value_range[index]
         raise InputError(f"case {odd[0].name}: its values, {low:g} to {high:g}, are not Hounsfield units like the rest")
-    train = facts[: len(selection.train)]
     low, high = np.nanpercentile(np.concatenate([case.foreground[index] for case in train]), PERCENTILES)
     # Stay inside what the scans hold: if they were clipped, the model never sees what lies beyond.
     least, most = np.median([case.value_range[index] for case in train], axis=0)

@@ -104,7 +104,7 @@ class ShapeGuidance(nn.Module):
         reduced = self.autoencoder(self._reduce(masks, None))[0].sigmoid()
         mode = "bilinear" if masks.ndim == 4 else "trilinear"
         full = F.interpolate(reduced, scale_factor=[float(factor) for factor in self.pooling], mode=mode)
-        return full[(..., *(slice(side) for side in masks.shape[2:]))]
+        return full[tuple(slice(side) for side in masks.shape)]
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "steps": self.steps}

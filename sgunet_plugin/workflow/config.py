@@ -6,9 +6,10 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from pydoc import locate
 from typing import Any
 
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow
 
 from sgunet_plugin.errors import InputError, one_line
 
@@ -31,9 +32,17 @@ def bundle_root() -> str:
 
 
 def resolved(key: str) -> dict[str, Any]:
-    """A component's `_target_` and arguments, as plain values."""
+    """A component's `_target_` and arguments as plain values, with the defaults, which a later release may change."""
     parser = running_workflow().parser
-    return {name: _plain(parser.get_parsed_content(f"{key}::{name}")) for name in parser[key] if name != "_requires_"}
+    given = {name: _plain(parser.get_parsed_content(f"{key}::{name}")) for name in parser[key] if name != "_requires_"}
+    target: Any = ConfigComponent({"_target_": given.pop("_target_")}).resolve_module_name()
+    target = locate(target) if isinstance(target, str) else target
+    parameters = inspect.signature(target).parameters.values()
+    defaults = {
+        p.name: _plain(p.default) for p in parameters if isinstance(p.default, int | float | str | tuple | list)
+    }
+    kind = getattr(target, "func", target)
+    return {"_target_": f"{kind.__module__}.{kind.__qualname__}"} | defaults | given
 
 
 def _plain(value: Any) -> Any:
@@ -44,11 +53,18 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value]
 
 
+def explain(error: BaseException) -> str | None:
+    """One line for bad input, or for an override that a component does not take."""
+    if isinstance(error.__cause__, TypeError) and "unexpected keyword argument" in str(error.__cause__):
+        return f"error: {error.__cause__}; correct the override"
+    return one_line(error)
+
+
 def report_errors_in_one_line() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if message := one_line(error):
+        if message := explain(error):
             print(message, file=sys.stderr)
         else:
             previous(kind, error, traceback)
@@ -93,3 +109,20 @@ def choose(name: str, choice: Any, options: Any) -> Any:
     if choice not in options:
         raise InputError(f"--{name} is {choice!r}; choose one of {', '.join(options)}")
     return options[choice]
+
+
+def is_on(name: str, value: Any) -> bool:
+    """The command line gives `false` as text, which Python would take as true."""
+    return choose(name, str(value).lower(), {"true": True, "false": False, "1": True, "0": False})
+
+
+def check_positive(whole: bool, **settings: Any) -> None:
+    for name, value in settings.items():
+        number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+        if value is not None and not (number and value > 0):
+            raise InputError(f"--{name} is {value!r}; give a positive {'whole ' * whole}number")
+
+
+def check_given(**settings: Any) -> None:
+    for name in (name for name, value in settings.items() if value is None):
+        raise InputError(f"--{name} was not given; add it to the command")

@@ -18,8 +18,8 @@ from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.spec import METADATA_KEY
 from sgunet_plugin.training.checkpoints import save_atomically
 from sgunet_plugin.training.network_files import TrainedNetwork
+from sgunet_plugin.workflow.checkpointing import Run
 from sgunet_plugin.workflow.progress import plot_history
-from sgunet_plugin.workflow.run_folder import Checkpointer
 from sgunet_plugin.workflow.validation import TRAINED_ON_KEY, choose_rules, report_scores, with_rules
 
 logger = logging.getLogger(__name__)
@@ -35,21 +35,23 @@ class Finisher:
 
     def __init__(
         self,
-        checkpointer: Checkpointer,
+        run: Run,
         validation: Sequence[Case],
         bundle_root: str,
         piece_rules: Mapping[str, Any] | None = None,
     ) -> None:
-        self.checkpointer, self.validation, self.piece_rules = checkpointer, validation, piece_rules
+        self.run, self.validation, self.piece_rules = run, validation, piece_rules
         self.template = Path(bundle_root)
-        with_rules(checkpointer.plan.spec, piece_rules or {})
+        with_rules(run.plan.spec, piece_rules or {})
         for name in (name for name in BUNDLE_FILES if not (self.template / name).is_file()):
             raise InputError(f"{self.template}: it lacks {name}; set --bundle_root to a whole bundle")
+        if get_rank() == 0:
+            run.trained().export(run.folder.cache / "model.onnx", run.network)
 
-    def run(self) -> None:
+    def finish(self) -> None:
         if get_rank():
             return
-        folder, network, trained = self.checkpointer.folder, self.checkpointer.network, self.checkpointer.trained()
+        folder, network, trained = self.run.folder, self.run.network, self.run.trained()
         draft = folder.cache / "model.onnx"
         rules = self.piece_rules
         if rules is None:
@@ -59,11 +61,11 @@ class Finisher:
         trained.export(draft, network)
         if self.validation:
             report_scores(Model(draft), self.validation, list(trained.spec.names.values()), folder.path)
-        plot_history(self.checkpointer.history, folder.path / "progress.png")
+        plot_history(self.run.history, folder.path / "progress.png")
         validating = {case["name"] for case in self.validation}
-        seen = [case.scan_digest for case in self.checkpointer.facts if case.name not in validating]
+        seen = [case.scan_digest for case in self.run.facts if case.name not in validating]
         write_bundle(trained, self.template, folder.path, self._settings(), seen)
-        self.checkpointer.keep_spec(trained.spec)
+        self.run.keep_spec(trained.spec)
         draft.replace(folder.model)  # last, since it marks the run as finished
         folder.release()
         logger.info("Done. Segment with: sgunet segment SCAN -o MASK --model %s", folder.model)
@@ -71,7 +73,7 @@ class Finisher:
     def _settings(self) -> dict[str, Any]:
         """The run's config, less what would tie the bundle to torchrun."""
         launch = ("imports", "initialize", "finalize", "train") if get_world_size() > 1 else ()
-        return {key: value for key, value in self.checkpointer.config.items() if key not in launch}
+        return {key: value for key, value in self.run.config.items() if key not in launch}
 
 
 def write_bundle(
@@ -97,7 +99,7 @@ def write_bundle(
 
 
 def _as_text(value: Any) -> Any:
-    """MONAI runs a string that starts with `$`, and follows one with `@` or `%`. Names from a dataset must stay text."""
+    """MONAI runs a string that starts with `$`, and follows one with `@` or `%`. Label names must stay text."""
     if isinstance(value, dict):
         return {key: _as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

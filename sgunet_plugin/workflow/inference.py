@@ -37,7 +37,7 @@ def load_network(network: nn.Module, trained: TrainedNetwork, device: torch.devi
 def list_scans(dataset_dir: Any, output_dir: Any, spec: ModelSpec) -> list[dict[str, str]]:
     """Every scan in a folder, or one file, after checking that each can have a mask of its own."""
     if dataset_dir is None or output_dir is None:
-        raise InputError("give the scans with --dataset_dir IN, and a folder for their masks with --output_dir MASKS")
+        return []  # MONAI builds every component just to check that it is there
     source = Path(str(dataset_dir))
     files = first_channel_files(source, len(spec.channels)) if source.is_dir() else [source]
     if not files:
@@ -65,19 +65,18 @@ class LoadScand(Transform):
         scans = [read_volume(file) for file in channel_files(path, len(self.spec.channels))]
         with blaming(path):
             image, placement = preprocess(scans, self.spec, default_threads())
-        return {**item, "image": torch.from_numpy(image), "source": Source(path, scans[0], placement)}
-
-
-class Source:
-    """A scan's file, voxels and placement, in a form that MONAI's decollation leaves whole."""
-
-    def __init__(self, path: Path, scan: Any, placement: Any) -> None:
-        self.path, self.scan, self.placement = path, scan, placement
+        return {
+            **item,
+            "image": torch.from_numpy(image),
+            "path": path,
+            "scan": scans[0].without_voxels(),
+            "placement": placement,
+        }
 
 
 def collate_one(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     (item,) = items  # scans differ in size
-    return {key: value[None] if isinstance(value, Tensor) else [value] for key, value in item.items()}
+    return {key: value[None] if isinstance(value, Tensor) else value for key, value in item.items()}
 
 
 class TiledInferer(Inferer):
@@ -99,15 +98,16 @@ class TiledInferer(Inferer):
 
 
 class ToMaskd(Transform):
-    """Replaces `pred` with the label map on the scan's own grid."""
+    """Replaces `pred`, alone or as a batch of one, with the label map on the scan's own grid."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
+        margins = item["pred"].reshape(item["pred"].shape[-4:]).numpy()
         return {
             **item,
-            "pred": postprocess(item["pred"].numpy(), item["source"].placement, self.spec, default_threads()),
+            "pred": postprocess(margins, item["placement"], self.spec, default_threads()),
         }
 
 
@@ -116,7 +116,7 @@ class SaveMaskd(Transform):
         self.spec, self.output_dir = spec, output_dir
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        path = _mask_path(item["source"].path, self.output_dir)
-        write_volume(item["source"].scan.with_labels(np.asarray(item["pred"]), self.spec.names), path)
+        path = _mask_path(item["path"], self.output_dir)
+        write_volume(item["scan"].with_labels(np.asarray(item["pred"]), self.spec.names), path)
         logger.info("Wrote %s", path)
         return dict(item)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ from sgunet_plugin.threads import default_threads
 from sgunet_plugin.training.machine import keep_freed_memory
 from sgunet_plugin.training.network_files import TrainedNetwork, start_from
 from sgunet_plugin.training.planning import Plan
-from sgunet_plugin.workflow.config import choose
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,12 @@ def join_process_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
+def network_like(pretrained: TrainedNetwork) -> Callable[..., nn.Module]:
+    """The pretrained network's class, with its options as defaults."""
+    options = {name: value for name, value in pretrained.definition.items() if name != "_target_"}
+    return partial(type(pretrained.build()), **options)
+
+
 def prepare_network(
     network: nn.Module, plan: Plan, device: torch.device, pretrained: TrainedNetwork | None
 ) -> VolumeNetwork:
@@ -74,8 +80,3 @@ def describe(selection: Selection, facts: Sequence[CaseFacts], plan: Plan, netwo
     for output, label in enumerate(spec.labels, 1):
         if output not in seen:
             logger.warning("No training case holds %s, so the model will never find it", label.name)
-
-
-def is_on(name: str, value: Any) -> bool:
-    """The command line gives `false` as text, which Python would take as true."""
-    return choose(name, str(value).lower(), {"true": True, "false": False, "1": True, "0": False})

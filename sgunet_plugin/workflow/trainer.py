@@ -1,7 +1,7 @@
 """MONAI's trainer with the alternating step, on a schedule measured in steps or in minutes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,6 @@ UNLIMITED_EPOCHS = 10**9
 def epoch_limit(epochs: Any, minutes: Any) -> int:
     if epochs is not None and minutes is not None:
         raise InputError("both --epochs and --minutes were given; choose one")
-    for name, value, kind in (("epochs", epochs, int), ("minutes", minutes, int | float)):
-        if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
-            raise InputError(f"--{name} is {value!r}; give a positive {'whole ' * (kind is int)}number")
     return UNLIMITED_EPOCHS if minutes else epochs or DEFAULT_EPOCHS
 
 
@@ -41,6 +38,7 @@ class ShapeGuidedTrainer(SupervisedTrainer):
         minutes: float | None = None,
         bfloat16: bool = False,
         max_gradient_norm: float = float("inf"),
+        train_handlers: Sequence[Any] = (),
         **options: Any,
     ) -> None:
         self.shape_guidance, self.schedule, self.spatial_dims = shape_guidance, schedule, spatial_dims
@@ -52,6 +50,7 @@ class ShapeGuidedTrainer(SupervisedTrainer):
         self.progress = 0.0
         self._last_tick = time.monotonic()
         super().__init__(decollate=False, **options)
+        self._register_handlers(train_handlers)  # only now, since a handler that resumes needs the optimiser
         self.add_event_handler(Events.STARTED, lambda: setattr(self, "_last_tick", time.monotonic()))
         self.add_event_handler(Events.EPOCH_COMPLETED, self._stop_if_done)
 

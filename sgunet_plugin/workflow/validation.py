@@ -70,7 +70,7 @@ def _dice(predicted: np.ndarray, true: np.ndarray) -> float:
 
 
 def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path) -> None:
-    """Write what `sgunet evaluate --json` would print for `sgunet segment`'s masks. `outputs` name the cases' classes."""
+    """Write what `sgunet evaluate --json` would print for the model's masks. `outputs` name the cases' classes."""
     classes = {canonical_name(name): output for output, name in enumerate(outputs, 1)}
     names = {value: name for value, name in model.spec.names.items() if canonical_name(name) in classes}
     if not names:
@@ -88,8 +88,6 @@ def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], f
 
 def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], output_dir: Any) -> None:
     """Score the fold's validation cases or, with `--fold all`, every case, unless the model trained on one."""
-    if output_dir is None:
-        raise InputError("no output folder was given; add --output_dir SCORES")
     folder, loaded = Path(str(output_dir)), Model(model)
     check_output(folder / SCORES_FILE)
     if (folder / "model.onnx").exists():
