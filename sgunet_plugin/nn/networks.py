@@ -177,4 +177,8 @@ def _upsample(slices: Tensor, stride: Sequence[int], batch: int) -> Tensor:
 
 
 def _bilinear(pictures: Tensor, factors: Sequence[int]) -> Tensor:
+    if torch.onnx.is_in_onnx_export():
+        # ONNX Runtime's fast upsampling runs only straight after a convolution, so give it one that does nothing.
+        channels = int(pictures.shape[1])
+        pictures = F.conv2d(pictures, torch.ones(channels, 1, 1, 1), groups=channels)
     return F.interpolate(pictures, scale_factor=[float(factor) for factor in factors], mode="bilinear")
