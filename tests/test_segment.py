@@ -106,7 +106,7 @@ def test_the_first_and_last_slices_are_segmented(model):
     scan, truth = make_phantom(UNSEEN, phantom_grid((13, 67, 85), (5.3, 3.5, 3.7)))
     mask = model.segment([scan]).voxels
     for index in (0, -1):
-        assert np.count_nonzero(mask[index]) == pytest.approx(np.count_nonzero(truth.voxels[index]), rel=0.35)
+        assert np.count_nonzero(mask[index]) == pytest.approx(np.count_nonzero(truth.voxels[index]), rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["a.nii", "A.NII.GZ", "case 1.2.é 肝.nii.gz"])

@@ -35,7 +35,12 @@ def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, thread
 
     def add(tile: tuple[_Window, ...]) -> None:
         sources, paddings, targets, crops, weights = zip(*tile, strict=True)
-        logits = network(np.pad(image[(slice(None), *sources)], [(0, 0), *paddings])[None])[0]
+        block = image[(slice(None), *sources)]
+        if spec.nnunet is None and any(paddings[0]):
+            # The body goes on beyond a thin slab. Air there would look like its end, where organs are not.
+            block = np.pad(block, [(0, 0), paddings[0], (0, 0), (0, 0)], "edge")
+            paddings = ((0, 0), *paddings[1:])
+        logits = network(np.pad(block, [(0, 0), *paddings])[None])[0]
         if len(logits) != len(margins) + 1 or not np.isfinite(logits.sum()):
             raise InputError("the model's scores are not finite or do not fit its labels; export it again")
         part = logits[(slice(1, None), *crops)] - logits[(slice(1), *crops)]

@@ -17,7 +17,7 @@ from torch import Tensor
 from sgunet_plugin.imaging.resampling import linear_weights, resample
 
 Sample = dict[str, Any]
-#: The share of a patch that may hang over the scan's edge, so that the network also sees padding.
+#: The share of a patch that may hang over the scan's edge, so that the network sees padding as tiles have it.
 OVERHANG = 0.15
 
 
@@ -69,11 +69,9 @@ class RandPatchd(RandomChange):
         high = np.clip(corners.amax(1).ceil().long().numpy() + 1, low + 1, shape[:0:-1])
         grid = torch.addcmul(_pair((1 - 2 * low) / (high - low) - 1), points, _pair(2 / (high - low)))
         region = (slice(None), slices.clip(0, shape[0] - 1), slice(low[1], high[1]), slice(low[0], high[0]))
-        outside = torch.from_numpy((slices < 0) | (slices >= shape[0]))
 
         def cut(array: np.ndarray, mode: str) -> Tensor:
             block = torch.from_numpy(np.asarray(array[region])).transpose(0, 1).float()
-            block[outside] = 0
             return F.grid_sample(block, grid, mode, align_corners=False).transpose(0, 1)
 
         return {"image": cut(sample["image"], "bilinear"), "label": cut(sample["label"], "nearest").to(torch.uint8)}
