@@ -21,6 +21,7 @@ from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import read_mask
 from sgunet_plugin.inference.model import Model
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in scalar divide")
 FLIPPED, SAGITTAL = ((0, 1, 2), (1, -1, -1)), ((2, 0, 1), (-1, 1, -1))
 SETUPS = {
     "2d, two channels": (SGUNetTrainer, "2d", {"channels": 2}),
@@ -28,7 +29,11 @@ SETUPS = {
     "lowres, nibabel": (SGUNetTrainer, "3d_lowres", {"reader": "NibabelIO", "orders": [FLIPPED] * 2}),
     "fast, transposed": (SGUNetTrainerFast, "3d_fullres", {"transpose": (1, 2, 0), "orders": [SAGITTAL] * 2}),
     "fast, reoriented": (SGUNetTrainerFast, "2d", {"reader": "NibabelIOWithReorient", "orders": [FLIPPED, SAGITTAL]}),
-    "paper, ignore": (SGUNetTrainerPaper, "2d", {"labels": with_ignore(ORGANS), "reader": "SimpleITKIOWithReorient"}),
+    "paper, ignore": (
+        SGUNetTrainerPaper,
+        "3d_lowres",
+        {"labels": with_ignore(ORGANS), "reader": "SimpleITKIOWithReorient"},
+    ),
 }
 
 

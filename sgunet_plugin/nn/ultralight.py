@@ -57,6 +57,8 @@ class UltralightConv(nn.Module):
         )
         if len(self.kernel_size) == 3 and (self.kernel_size[0], self.stride[0], self.padding[0]) != (1, 1, 0):
             slices = across_slices(self._depth_filter, slices, batch)
+            if self.width == 1:  # reshaping forgets a single channel's layout, and every later layer would follow
+                slices = slices.clone(memory_format=torch.channels_last)
         return self.pointwise(slices)
 
     def _depth_filter(self, pictures: Tensor) -> Tensor:
