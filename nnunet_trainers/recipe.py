@@ -7,7 +7,7 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
 from nnunet_trainers.geometry import UNKNOWN, Geometry
-from sgunet_plugin.datasets.selection import _modality
+from sgunet_plugin.datasets.selection import modality_of
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.inference.spec import Channel, Label, ModelSpec, NnunetRecipe, Normalisation, Tiling
 
@@ -40,7 +40,7 @@ def model_spec(
     depth, height, width = (1, *configuration.patch_size)[-3:]
     size = (depth, height, width)
     return ModelSpec(
-        modality=_modality(names),
+        modality=modality_of(names),
         channels=channels,
         labels=_regions(labels) if labels.has_regions else _labels(labels),
         orientation=_orientation(folds),

@@ -94,6 +94,19 @@ FAULTS = {
 }
 
 
+def test_half_the_cases_without_their_intercept_are_refused_too(dataset):
+    for name in CASES[2:]:
+        rewrite(dataset / f"imagesTr/{name}_0000.nii.gz", lambda scan: replace(scan, intercept=1024))
+    with pytest.raises(InputError, match="phantom_02.*not Hounsfield"):
+        plan(dataset)
+
+
+@pytest.mark.parametrize(("name", "modality"), [("CT_venous", "CT"), ("CECT", "CT"), ("T2w", "MR"), ("OCT", "other")])
+def test_the_modality_comes_from_the_channels_name(dataset, name, modality):
+    describe(dataset, channel_names={"0": name})
+    assert select(dataset).modality == modality
+
+
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_named_before_training(dataset, message):
     FAULTS[message](dataset)

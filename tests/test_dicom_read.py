@@ -224,6 +224,13 @@ def test_a_scale_that_varies_by_slice_or_is_absent(tmp_path):
     assert_same(read(tmp_path), Volume(expected, GRID))
 
 
+def test_a_slice_that_lost_the_intercept_of_the_rest_is_refused(tmp_path):
+    slices = list(make_slices(Volume((SCAN.values() + 1100).astype(np.uint16), GRID, intercept=-1100)))
+    del slices[2].RescaleIntercept
+    save(slices, tmp_path)
+    assert "lacks the RescaleIntercept" in refusal(tmp_path)
+
+
 def test_huge_padding_is_air(tmp_path):
     stored = (SCAN.values() + 1100).astype(np.uint16)
     stored[:, :2] = 63536

@@ -19,6 +19,7 @@ import sgunet_plugin
 from sgunet_plugin import InputError
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom, phantom_grid
 from sgunet_plugin.imaging.io import read_mask, read_volume, write_volume
+from sgunet_plugin.imaging.itk import to_simpleitk
 from sgunet_plugin.imaging.nifti import to_nibabel
 from sgunet_plugin.imaging.volume import Grid
 from sgunet_plugin.inference.model import Model
@@ -141,14 +142,20 @@ def test_itk_formats_in_and_out(model, clean, tmp_path, suffix):
         assert mask.IsSameImageGeometryAs(image)
 
 
+def test_an_nrrd_with_a_fourth_axis_of_one(model, clean, tmp_path):
+    sitk.WriteImage(sitk.JoinSeries([to_simpleitk(SCAN)]), tmp_path / "scan.nrrd")
+    assert np.array_equal(voxels(sgunet_plugin.segment(tmp_path / "scan.nrrd", model)), clean)
+
+
 @pytest.mark.parametrize("padding", [-2000, -3024, -32768, np.nan])
 def test_padding_and_nan_are_air(segment, clean, padding):
     values = np.where(VALUES < -900, padding, VALUES).astype(np.float32)
     assert np.array_equal(voxels(segment(nib.Nifti1Image(values, AFFINE))), clean)
 
 
-def test_hounsfield_units_clipped_to_a_soft_tissue_window_are_fine(segment):
-    assert worst_dice(voxels(segment(nib.Nifti1Image(VALUES.clip(-160, 240), AFFINE))), TRUTH.voxels) > 0.9
+@pytest.mark.parametrize("window", [(-160, 240), (-30, 240)])
+def test_hounsfield_units_clipped_to_a_soft_tissue_window_are_fine(segment, window):
+    assert worst_dice(voxels(segment(nib.Nifti1Image(VALUES.clip(*window), AFFINE))), TRUTH.voxels) > 0.9
 
 
 @pytest.mark.parametrize("shear", [1e-3, 0.1])
@@ -215,6 +222,12 @@ BAD_FILES = {
     "z_scored.nii": (nifti((VALUES - VALUES.mean()) / VALUES.std()), "not the Hounsfield"),
     "no_intercept.nii": (nifti(VALUES + 1024), "not the Hounsfield"),
     "no_intercept_padded.nii": (nifti(np.where(VALUES < -1005, -2000, VALUES + 1000)), "not the Hounsfield"),
+    "intercept_twice.nii": (nifti(VALUES - 1024), "not the Hounsfield"),
+    "less_its_mean.nii": (nifti(VALUES - VALUES.mean()), "not the Hounsfield"),
+    "no_directions.mha": (
+        b"NDims = 3\nDimSize = 2 2 2\nElementType = MET_CHAR\nElementDataFile = LOCAL\n12345678",
+        "left and right",
+    ),
     "blank.nii": (nifti(VALUES * 0), "blank"),
     "empty.nii.gz": (b"", "empty"),
     "text.nii": (b"not a scan" * 99, "not NIfTI"),

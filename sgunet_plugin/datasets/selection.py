@@ -13,6 +13,7 @@ from sgunet_plugin.imaging.organs import canonical_name
 
 DEFAULT_FOLDS = 5
 MAX_CLASSES = 255
+_CT_NAME = re.compile(r"(?<![a-z])(ce|nc|ld)?cta?(?![a-z])", re.IGNORECASE)
 _MR_NAME = re.compile(r"(?<![a-z])(mri?|t1|t2|flair|adc|dwi|pd|stir|dixon)(?![a-z]{3})", re.IGNORECASE)
 
 
@@ -46,7 +47,7 @@ def select(
     if not datasets:
         raise InputError("--dataset_dir is empty; give a dataset in nnU-Net's raw layout")
     first = datasets[0]
-    modalities = {_modality(dataset.channels) for dataset in datasets}
+    modalities = {modality_of(dataset.channels) for dataset in datasets}
     for other in datasets[1:]:
         if len(other.channels) != len(first.channels) or (len(first.channels) > 1 and other.channels != first.channels):
             raise InputError(f"{other.folder}: its channels, {other.channels}, are not {first.folder}'s")
@@ -82,10 +83,10 @@ def select(
 
 
 def is_ct(channel: str) -> bool:
-    return all(name == "CT" for name in channel.split("/"))
+    return all(_CT_NAME.search(name) for name in channel.split("/"))
 
 
-def _modality(channels: Sequence[str]) -> str:
+def modality_of(channels: Sequence[str]) -> str:
     if all(map(is_ct, channels)):
         return "CT"
     return "MR" if all(_MR_NAME.search(channel) for channel in channels) else "other"
@@ -142,6 +143,8 @@ def _split(datasets: Sequence[RawDataset], fold: int | str) -> tuple[set[str], s
         raise InputError(f"case {name} is in train in one dataset and in val in another; make their splits agree")
     rest = sorted({name for dataset in datasets if not dataset.splits for name in dataset.cases} - train - validation)
     validation |= set(rest[int(fold) :: DEFAULT_FOLDS])
+    if not validation and not given:
+        raise InputError(f"there are too few cases for fold {fold} to validate on one; use --fold 0 or --fold all")
     return train | (set(rest) - validation), validation
 
 

@@ -17,6 +17,7 @@ from sgunet_plugin.inference.intensity import looks_like_hounsfield, sample_valu
 from sgunet_plugin.threads import default_threads
 
 FOREGROUND_SAMPLES = 2000
+DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _digest(*arrays: np.ndarray) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def _check_no_leak(train: Sequence[CaseFacts], validation: Sequence[CaseFacts]) -> None:

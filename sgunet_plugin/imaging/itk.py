@@ -16,6 +16,7 @@ from sgunet_plugin.imaging.volume import LPS_TO_RAS, REVERSE_AXES, Grid, Volume,
 
 IMAGE_IO = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
 HEADER_END = {".nrrd": re.compile(rb"\n\r?\n"), ".mha": re.compile(rb"(?i)ElementDataFile *= *LOCAL *\r?\n")}
+ORIENTATION = re.compile(rb"(?im)^ *(space directions:|(TransformMatrix|Orientation|Rotation) *=)")
 COMPRESSED = re.compile(rb"(?im)^(encoding: *gz|CompressedData *= *[T1])")
 NOT_PLAIN_BYTES = re.compile(rb"(?im)^(encoding:(?! *(gz|raw))|data ?file:|(line|byte) ?skip:|BinaryData *= *[F0])")
 GZIP_OR_ZLIB = 32 + 15
@@ -37,21 +38,21 @@ def read_itk(path: Path) -> Volume:
     try:
         reader.ReadImageInformation()
         grid = _grid(reader, reader.GetNumberOfComponents())
-        if path.suffix.lower() == ".nrrd" and not reader.HasMetaDataKey("NRRD_space"):
-            raise InputError("it names no `space`, so left and right are unknown; convert it again")
         voxel_bytes = sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent()
-        _check_whole(path, math.prod(grid.shape) * voxel_bytes)
+        _check_file(path, math.prod(grid.shape) * voxel_bytes)
         return from_simpleitk(reader.Execute())
     except (RuntimeError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"it is truncated, corrupt or of another format ({cause}); copy or export it again") from None
 
 
-def _check_whole(path: Path, expected_bytes: int) -> None:
-    """ITK returns garbage for a damaged compressed stream, since it ignores the checksum."""
+def _check_file(path: Path, expected_bytes: int) -> None:
+    """ITK guesses a missing orientation, and returns garbage for a damaged stream since it ignores the checksum."""
     with path.open("rb") as file:
         start = file.read(CHUNK_BYTES)
         end = HEADER_END[path.suffix.lower()].search(start)
+        if not ORIENTATION.search(start, 0, end.end() if end else len(start)):
+            raise InputError("its header gives no axis directions, so left and right are unknown; convert it again")
         if end is None or NOT_PLAIN_BYTES.search(start, 0, end.end()):
             return
         found = path.stat().st_size - file.seek(end.end())

@@ -9,8 +9,11 @@ from sgunet_plugin.inference.spec import Channel
 SAMPLES_PER_AXIS = 24
 #: Below this lies padding, not air.
 LOWEST_AIR_HU = -1500
-#: Any CT of a body has air or fat, even after clipping to a soft-tissue window.
-AIR_OR_FAT_HU, MIN_AIR_OR_FAT_SHARE = -25, 0.01
+#: Any CT of a body has soft tissue, and air or fat, even after clipping to a soft-tissue window.
+AIR_HU, AIR_OR_FAT_HU, MIN_SHARE = -800, -25, 0.01
+LOWEST_FAT_HU, FAT_HU = -200, -105
+#: Most of any body is fat and soft tissue, however much bone or contrast it has.
+HIGHEST_TYPICAL_HU = 250
 #: Soft tissue lands here if the rescale intercept of -1024 was left out. Real bone is never so common.
 SHIFTED_TISSUE_HU, MAX_SHIFTED_SHARE = (850, 1200), 0.05
 SOFT_TISSUE_HU = (-25, 300)
@@ -33,10 +36,13 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
         return np.count_nonzero((values >= low) & (values <= high)) / max(1, len(values))
 
     tissue, shifted = share(*SOFT_TISSUE_HU), share(*SHIFTED_TISSUE_HU)
+    if min(tissue, share(LOWEST_AIR_HU, AIR_OR_FAT_HU)) < MIN_SHARE:
+        return False
     # Without the intercept, noisy air can pass for both fat and soft tissue, but real air is missing.
-    has_air = share(LOWEST_AIR_HU, -800) >= MIN_AIR_OR_FAT_SHARE
-    plausible = shifted <= (tissue if has_air else min(tissue, MAX_SHIFTED_SHARE))
-    return share(LOWEST_AIR_HU, AIR_OR_FAT_HU) >= MIN_AIR_OR_FAT_SHARE and tissue > 0 and plausible
+    if share(LOWEST_AIR_HU, AIR_HU) < MIN_SHARE and shifted > MAX_SHIFTED_SHARE:
+        return False
+    body = values[values > max(values.min(), LOWEST_FAT_HU)]
+    return len(body) > 0 and LOWEST_FAT_HU < np.median(body) <= HIGHEST_TYPICAL_HU
 
 
 def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float, float]:
@@ -61,7 +67,18 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     return float(low if low < high else values.min()), float(high)
 
 
-def clipped(scan: Volume, slab: slice, window: tuple[float, float]) -> np.ndarray:
+def clipped_floor(scan: Volume, channel: Channel) -> float | None:
+    """The lowest value of a CT that was clipped above fat, where air and fat would pass for tissue."""
+    if channel.rule != "hounsfield":
+        return None
+    values = sample_values(scan)
+    piled_up = np.mean(values == values.min()) >= MIN_SHARE
+    return float(values.min()) if piled_up and values.min() > max(FAT_HU, channel.window[0]) else None
+
+
+def clipped(scan: Volume, slab: slice, window: tuple[float, float], floor: float | None = None) -> np.ndarray:
     """Clipping before resampling turns padding and NaN into air, and keeps them from smearing."""
     values = scan.values(slab)
+    if floor is not None:
+        values[values <= floor] = FAT_HU
     return np.fmin(np.fmax(values, window[0], out=values), window[1], out=values)

@@ -43,10 +43,10 @@ class Model:
         self._libraries = ThreadpoolController()
         self._session = _open_session(self.path, self.threads, device)
         with blaming(self.path):
-            metadata = self._session.get_modelmeta().custom_metadata_map
-            if METADATA_KEY not in metadata:
+            self.metadata = self._session.get_modelmeta().custom_metadata_map
+            if METADATA_KEY not in self.metadata:
                 raise InputError("it is not an SGU-Net model file; make one with `sgunet export`")
-            self.spec = decode_spec(metadata[METADATA_KEY])
+            self.spec = decode_spec(self.metadata[METADATA_KEY])
 
     def logits(self, tile: np.ndarray) -> np.ndarray:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.volume import Grid, Volume, by
-from sgunet_plugin.inference.intensity import checked_window, clipped
+from sgunet_plugin.inference.intensity import checked_window, clipped, clipped_floor
 from sgunet_plugin.inference.placement import Placement, match_axes
 from sgunet_plugin.inference.spec import ModelSpec
 
@@ -57,7 +57,8 @@ def preprocess(scans: Sequence[Volume], spec: ModelSpec, threads: int = 1) -> tu
     images = []
     for scan, channel in zip(scans, spec.channels, strict=True):
         low, high = window = checked_window(scan, channel, spec.modality)
-        image = placement.to_model(partial(clipped, scan, window=window), low, threads)
+        read = partial(clipped, scan, window=window, floor=clipped_floor(scan, channel))
+        image = placement.to_model(read, low, threads)
         image -= low
         image /= high - low
         images.append(image)

@@ -15,19 +15,8 @@ if TYPE_CHECKING:
 
 #: Formats that users may mistake for ones that we read. Any other file may be DICOM, which needs no suffix.
 FOREIGN_SUFFIXES = {
-    ".gz",
-    ".bz2",
-    ".xz",
-    ".tar",
-    ".mhd",
-    ".nhdr",
-    ".hdr",
-    ".mgz",
-    ".mnc",
-    ".npy",
-    ".npz",
-    ".png",
-    ".tif",
+    *(".gz", ".bz2", ".xz", ".tar", ".npy", ".npz", ".png", ".tif"),
+    *(".mhd", ".nhdr", ".hdr", ".mgz", ".mnc"),
 }
 
 

@@ -1,7 +1,7 @@
 """Describing a network in data, so that a checkpoint or a model file can rebuild it without running its own code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc import locate
@@ -34,14 +34,20 @@ class TrainedNetwork:
     definition: dict[str, Any]
     spatial_dims: int
     weights: dict[str, Tensor]
+    #: Digests of the training scans' voxels, so that the model is never scored on them.
+    trained_on: Sequence[str] = ()
 
     def description(self) -> dict[str, Any]:
         """All but the weights. The spec is one string, in which MONAI's parser finds nothing to run."""
-        return {"spec": encode_spec(self.spec), "definition": self.definition, "spatial_dims": self.spatial_dims}
+        return {"spec": encode_spec(self.spec)} | self._origin()
+
+    def _origin(self) -> dict[str, Any]:
+        return {"definition": self.definition, "spatial_dims": self.spatial_dims, "trained_on": list(self.trained_on)}
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any], weights: dict[str, Tensor]) -> "TrainedNetwork":
-        return cls(decode_spec(description["spec"]), description["definition"], description["spatial_dims"], weights)
+        spec, trained_on = decode_spec(description["spec"]), description.get("trained_on", ())
+        return cls(spec, description["definition"], description["spatial_dims"], weights, trained_on)
 
     def build(self) -> nn.Module:
         options = dict(self.definition)
@@ -58,9 +64,8 @@ class TrainedNetwork:
 
     def export(self, path: Path, network: nn.Module | None = None) -> None:
         network = network or self.build()
-        description = json.dumps({"definition": self.definition, "spatial_dims": self.spatial_dims})
         wrapped = VolumeNetwork(network, self.spatial_dims, len(self.spec.labels))
-        write_model(wrapped, with_score_stride(self.spec, network), path, {DEFINITION_KEY: description})
+        write_model(wrapped, with_score_stride(self.spec, network), path, {DEFINITION_KEY: json.dumps(self._origin())})
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -104,10 +109,8 @@ def check_version(checkpoint: Mapping[str, Any]) -> None:
 
 
 def _from_model_file(path: Path) -> TrainedNetwork:
-    spec = Model(path, threads=1).spec
-    model = onnx.load(path, load_external_data=False)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    if DEFINITION_KEY not in metadata:
+    opened, model = Model(path, threads=1), onnx.load(path, load_external_data=False)
+    if DEFINITION_KEY not in opened.metadata:
         raise InputError(f"{path}: it was not trained through the bundle, so its network cannot be rebuilt")
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     # The exporter stores equal tensors once.
@@ -117,7 +120,7 @@ def _from_model_file(path: Path) -> TrainedNetwork:
     weights = {
         n.removeprefix(WRAPPER_PREFIX): torch.tensor(a) for n, a in arrays.items() if n.startswith(WRAPPER_PREFIX)
     }
-    return TrainedNetwork(spec=spec, weights=weights, **json.loads(metadata[DEFINITION_KEY]))
+    return TrainedNetwork(spec=opened.spec, weights=weights, **json.loads(opened.metadata[DEFINITION_KEY]))
 
 
 def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> None:

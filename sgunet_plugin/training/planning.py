@@ -26,6 +26,7 @@ SHORTEST_PATCH_SIDE = 8
 #: Planes narrower than this are cheap, and their structures small, so the stem keeps their resolution.
 NARROWEST_STRIDED_PLANE = 96
 LARGEST_TILE_SIDE = 384
+WIDEST_CROP_MM = 150
 TILE_STEP = 0.75
 #: A case this many times wider or narrower than the median has its spacing in another unit.
 ODD_WIDTH_RATIO = 6
@@ -132,9 +133,14 @@ def _channel(name: str, index: int, facts: Sequence[CaseFacts], train: Sequence[
     if not is_ct(name):
         return Channel(name=name, rule="percentile", window=PERCENTILES)
     odd = [case for case in facts if not case.hounsfield[index]]
-    if 0 < len(odd) <= len(facts) / 4:
-        low, high = odd[0].value_range[index]
-        raise InputError(f"case {odd[0].name}: its values, {low:g} to {high:g}, are not Hounsfield units like the rest")
+    if usual := [case.value_range[index] for case in facts if case.hounsfield[index]]:
+        # Only a small crop may lack both air and fat, and even then its values lie among the others'.
+        for case in odd:
+            low, high = case.value_range[index]
+            if scan_width(case.grid) > WIDEST_CROP_MM or low > max(SOFT_TISSUE_WINDOW[1], np.median(usual)):
+                raise InputError(
+                    f"case {case.name}: its values, {low:g} to {high:g}, are not Hounsfield units like others'"
+                )
     low, high = np.nanpercentile(np.concatenate([case.foreground[index] for case in train]), PERCENTILES)
     # Stay inside what the scans hold: if they were clipped, the model never sees what lies beyond.
     least, most = np.median([case.value_range[index] for case in train], axis=0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from sgunet_plugin.training.planning import Plan
 from sgunet_plugin.workflow.config import resolved, running_workflow
 from sgunet_plugin.workflow.run_folder import RunFolder
 from sgunet_plugin.workflow.trainer import ShapeGuidedTrainer
+
+logger = logging.getLogger(__name__)
 
 #: What a run may change when it resumes. The data is compared by its content instead.
 FREE_SETTINGS = {
@@ -36,8 +39,20 @@ FREE_SETTINGS = {
 class Run:
     """One training: its folder, data, settings, network and history so far."""
 
-    def __init__(self, folder: RunFolder, plan: Plan, facts: Sequence[CaseFacts], network: nn.Module) -> None:
-        self.folder, self.plan, self.facts, self.network = folder, plan, facts, network
+    def __init__(
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        facts: Sequence[CaseFacts],
+        training_cases: int,
+        network: nn.Module,
+        pretrained: TrainedNetwork | None,
+    ) -> None:
+        self.folder, self.plan, self.network = folder, plan, network
+        inherited = pretrained.trained_on if pretrained else ()
+        self.trained_on = sorted({*inherited, *(case.scan_digest for case in facts[:training_cases])})
+        for case in (case for case in facts[training_cases:] if case.scan_digest in inherited):
+            logger.warning("The pretrained model trained on case %s, so its validation score will flatter", case.name)
         self.history: list[dict[str, Any]] = []
         self.definition = resolved("network_def")
         self.config = {key: value for key, value in running_workflow().parser.get().items() if key not in FREE_SETTINGS}
@@ -47,7 +62,7 @@ class Run:
 
     def trained(self) -> TrainedNetwork:
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
-        return TrainedNetwork(self.plan.spec, self.definition, self.plan.spatial_dims, weights)
+        return TrainedNetwork(self.plan.spec, self.definition, self.plan.spatial_dims, weights, self.trained_on)
 
     def keep_spec(self, spec: ModelSpec) -> None:
         """Store the postprocessing that was chosen after training, so that exporting the checkpoint includes it."""

@@ -20,7 +20,7 @@ from sgunet_plugin.training.checkpoints import save_atomically
 from sgunet_plugin.training.network_files import TrainedNetwork
 from sgunet_plugin.workflow.checkpointing import Run
 from sgunet_plugin.workflow.progress import plot_history
-from sgunet_plugin.workflow.validation import TRAINED_ON_KEY, choose_rules, report_scores, with_rules
+from sgunet_plugin.workflow.validation import choose_rules, report_scores, with_rules
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +62,7 @@ class Finisher:
         if self.validation:
             report_scores(Model(draft), self.validation, list(trained.spec.names.values()), folder.path)
         plot_history(self.run.history, folder.path / "progress.png")
-        validating = {case["name"] for case in self.validation}
-        seen = [case.scan_digest for case in self.run.facts if case.name not in validating]
-        write_bundle(trained, self.template, folder.path, self._settings(), seen)
+        write_bundle(trained, self.template, folder.path, self._settings())
         self.run.keep_spec(trained.spec)
         draft.replace(folder.model)  # last, since it marks the run as finished
         folder.release()
@@ -76,10 +74,8 @@ class Finisher:
         return {key: value for key, value in self.run.config.items() if key not in launch}
 
 
-def write_bundle(
-    trained: TrainedNetwork, template: Path, folder: Path, settings: Mapping[str, Any], trained_on: Sequence[str]
-) -> None:
-    """The template's files, with the trained weights and what describes them. `trained_on` are scans' digests."""
+def write_bundle(trained: TrainedNetwork, template: Path, folder: Path, settings: Mapping[str, Any]) -> None:
+    """The template's files, with the trained weights and what describes them."""
     changes = {
         "configs/train.json": dict(settings),
         "configs/inference.json": {
@@ -87,7 +83,7 @@ def write_bundle(
             "weights": "$@bundle_root + '/models/model.pt'",
         },
         "configs/evaluate.json": {"model": "@bundle_root"},
-        "configs/metadata.json": _metadata(trained) | {METADATA_KEY: trained.description(), TRAINED_ON_KEY: trained_on},
+        "configs/metadata.json": _metadata(trained) | {METADATA_KEY: trained.description()},
     }
     for name in BUNDLE_FILES:
         with atomic_output(folder / name) as partial:

@@ -53,8 +53,10 @@ def join_process_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
-def network_like(pretrained: TrainedNetwork) -> Callable[..., nn.Module]:
+def network_like(pretrained: TrainedNetwork, name: str | None) -> Callable[..., nn.Module]:
     """The pretrained network's class, with its options as defaults."""
+    if name is not None:
+        raise InputError("--pretrained brings its own network; leave out --network")
     options = {name: value for name, value in pretrained.definition.items() if name != "_target_"}
     return partial(type(pretrained.build()), **options)
 

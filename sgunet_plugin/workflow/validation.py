@@ -23,11 +23,11 @@ from sgunet_plugin.inference.postprocessing import postprocess
 from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import Label, ModelSpec
 from sgunet_plugin.inference.tiling import predict_margins
+from sgunet_plugin.training.network_files import DEFINITION_KEY
 
 logger = logging.getLogger(__name__)
 
 SCORES_FILE = "validation.json"
-TRAINED_ON_KEY = "sgunet_trained_on"
 #: From keeping every piece to keeping only the largest. A stricter rule must beat the milder ones by `MIN_GAIN`.
 CANDIDATE_SHARES = (0.0, 0.25, 1.0)
 MIN_GAIN = 0.001
@@ -93,8 +93,7 @@ def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], outpu
     if (folder / "model.onnx").exists():
         raise InputError(f"{folder}: it holds a run, whose scores this would replace; choose another --output_dir")
     cases = selection.validation or selection.train
-    metadata = loaded.path.parent / "configs" / "metadata.json"
-    seen = json.loads(metadata.read_bytes()).get(TRAINED_ON_KEY, ()) if metadata.is_file() else ()
+    seen = json.loads(loaded.metadata.get(DEFINITION_KEY, "{}")).get("trained_on", ())
     for case in (case for case in facts[-len(cases) :] if case.scan_digest in seen):
         raise InputError(
             f"case {case.name}: the model trained on it, so its score would mislead; choose another --fold"

@@ -85,6 +85,7 @@ class Slice:
     position: np.ndarray
     orientation: np.ndarray
     rescale: tuple[float, float]
+    has_intercept: bool
     pixel_type: tuple[str, str]
     transfer_syntax: uid.UID
     distinctions: dict[str, str]
@@ -226,6 +227,7 @@ def _slices(source: Source, dataset: Dataset) -> list[Slice]:
                 position=position,
                 orientation=orientation,
                 rescale=(_number(image, "RescaleSlope", 1) or 1, _number(image, "RescaleIntercept", 0)),
+                has_intercept=image.get("RescaleIntercept") is not None,
                 pixel_type=(_text(dataset, "BitsAllocated"), _text(dataset, "PixelRepresentation")),
                 transfer_syntax=syntax,
                 distinctions={keyword: _text(image, keyword) for keyword in DISTINCTIONS},

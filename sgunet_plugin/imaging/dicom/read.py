@@ -54,6 +54,10 @@ def read_series(series: Series) -> Volume:
 
 def _read_voxels(slices: Stack, shape: tuple[int, ...]) -> tuple[np.ndarray, tuple[float, float]]:
     """Stored values if all slices share one type and scale, else true values as float32."""
+    intercepts = {image.rescale[1] for image in slices if image.has_intercept}
+    for image in slices:
+        if intercepts and 0 not in intercepts and not image.has_intercept:
+            raise InputError(f"{image.source.name} lacks the RescaleIntercept of the other slices; export it again")
     storage = {(image.rescale, image.pixel_type) for image in slices}
     as_stored = len(storage) == 1
     voxels = np.empty(0)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,7 +71,7 @@ def find_series(path: Path) -> list[Series]:
 def usable_series(path: Path, found: Survey) -> list[Series]:
     if not found.series:
         causes = found.unusable or ["it holds no DICOM slices; give the folder or zip of a CT or MR series"]
-        raise InputError(f"{path}: {causes[0]}")
+        raise InputError(f"{path}: {causes[0].replace(f'{path} ', 'it ', 1) if path.is_file() else causes[0]}")
     return found.series
 
 
@@ -100,13 +100,14 @@ def survey(path: Path, sources: Iterable[Source] | None = None) -> Survey:
     ledger = _Ledger(failures, slices)
     found: list[tuple[Stack, str]] = []
     unusable, studies = {}, {}
+    files = Counter(image.source.name.parent for image in slices)
     for members in sorted(group_by(slices, lambda image: image.key), key=_series_order):
         stacks = sorted(split_stacks(members), key=lambda stack: (min(s.number for s in stack), *stack[0].position))
         ledger.add_strays(stack[0] for stack in stacks if len(stack) == 1)
         scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack)]
         found += zip(scans, _describe(scans), strict=True)
         if not scans:
-            unusable[members[0].source.name.parent] = _why_no_scan(stacks[0])
+            unusable[members[0].source.name.parent] = _why_no_scan(stacks[0], files[members[0].source.name.parent])
             studies[members[0].source.name.parent] = _study_key(members[0])
     series = [Series(path, _study_key(stack[0]), text, stack, ledger.damage_to(stack)) for stack, text in found]
     # A damaged file explains more than a lone slice does, and that more than a screenshot.
@@ -165,7 +166,9 @@ def _is_scout(stack: Stack) -> bool:
     return len(stack) <= MAX_SCOUT_SLICES and bool(SCOUT.search(stack[0].description))
 
 
-def _why_no_scan(stack: Stack) -> str:
+def _why_no_scan(stack: Stack, slices_in_folder: int) -> str:
+    if len(stack) == 1 and slices_in_folder > MAX_SCOUT_SLICES:
+        return f"{stack[0].source.name} shares its series, frame of reference and plane with no other; export it again"
     if is_3d(stack):
         found = "is part of a scout"
     else:
