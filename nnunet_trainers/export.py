@@ -2,6 +2,7 @@
 
 import json
 import pydoc
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,13 @@ FINAL = "checkpoint_final.pth"
 NETWORK_LIBRARIES = ("torch.nn.", "dynamic_network_architectures.")
 
 
-def export_nnunet(results_folder: Path, output: Path, folds: Sequence[str] | None = None) -> None:
+def export_nnunet(results_folder: Path, output: Path, folds: Sequence[str] | None = None) -> list[Path]:
     """Export a `TRAINER__PLANS__CONFIGURATION` folder, one `fold_N` folder in it, or one checkpoint in that.
 
     Several folds become an ensemble. The default is every finished numbered fold, or else `fold_all`.
+    Returns the checkpoints that went in.
     """
-    folder, paths = _find_checkpoints(results_folder.absolute(), folds)
+    folder, paths = _find_checkpoints(results_folder.resolve(), folds)
     check_output(output, paths)
     checkpoints = [_load(path) for path in paths]
     with blaming(results_folder):
@@ -41,9 +43,10 @@ def export_nnunet(results_folder: Path, output: Path, folds: Sequence[str] | Non
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError) as error:
             cause = f"{type(error).__name__}: {str(error)[:200]}"
             raise InputError(
-                f"its plans, dataset.json and weights do not fit together ({cause}); restore them"
+                f"its plans, dataset.json, trainer and weights do not fit together ({cause}); restore them as trained"
             ) from None
     write_model(network, spec, output)
+    return paths
 
 
 def _find_checkpoints(source: Path, folds: Sequence[str] | None) -> tuple[Path, list[Path]]:
@@ -54,10 +57,13 @@ def _find_checkpoints(source: Path, folds: Sequence[str] | None) -> tuple[Path, 
     elif folds:
         paths = [source / f"fold_{fold}" / FINAL for fold in dict.fromkeys(folds)]
     else:
-        paths = sorted(source.glob(f"fold_[0-9]*/{FINAL}")) or [source / "fold_all" / FINAL]
+        numbered = (path for path in source.glob(f"fold_*/{FINAL}") if re.fullmatch(r"fold_\d+", path.parent.name))
+        paths = sorted(numbered) or [source / "fold_all" / FINAL]
     folder = paths[0].parent.parent
-    if not (folder / "plans.json").is_file():
-        raise InputError(f"{source}: no plans.json; give one configuration's results, TRAINER__PLANS__CONFIGURATION")
+    for name in (name for name in ("plans.json", "dataset.json") if not (folder / name).is_file()):
+        raise InputError(
+            f"{source}: no {name} goes with it; give nnU-Net's TRAINER__PLANS__CONFIGURATION folder, or a bundle's run"
+        )
     for path in paths:
         if not path.is_file():
             lacking = path.parent if folds or source != folder else f"{source}/fold_*"
@@ -104,6 +110,8 @@ def _check_imports(configuration: ConfigurationManager) -> None:
 def _find_trainer(name: str) -> Any:
     try:
         return recursive_find_trainer_class_by_name(name)
+    except ImportError as error:
+        raise InputError(f"looking for its trainer, {name}, failed ({error}); use the training's environment") from None
     except RuntimeError:
         raise InputError(f"nnU-Net cannot load its trainer, {name}; set nnUNet_extTrainer as for training") from None
 

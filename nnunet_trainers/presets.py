@@ -20,8 +20,6 @@ STAGES = 5
 class _PresetTrainer(SGUNetTrainer):
     """One output, and a learning rate that changes with every step."""
 
-    learning_rate: float
-
     @classmethod
     def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
         raise NotImplementedError
@@ -44,7 +42,6 @@ class _PresetTrainer(SGUNetTrainer):
 
     def initialize(self) -> None:
         self.enable_deep_supervision = False
-        self.initial_lr = self.learning_rate
         super().initialize()
 
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
@@ -70,7 +67,6 @@ class SGUNetTrainerFast(_PresetTrainer):
     """The `fast` network with its own optimiser, and nnU-Net's loss."""
 
     delta = 0.5
-    learning_rate = 1e-2
 
     @classmethod
     def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:

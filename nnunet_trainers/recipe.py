@@ -72,7 +72,8 @@ def _orientation(folds: Sequence[Geometry]) -> str:
     if len(found) > 1:
         raise InputError(
             f"its training scans had mixed orientations ({', '.join(found)}), which nnU-Net does not align; add "
-            '"overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, then plan and train again'
+            '"overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, plan again with --clean, '
+            "and train again"
         )
     return found[0]
 

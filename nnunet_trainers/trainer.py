@@ -34,6 +34,7 @@ class SGUNetTrainer(nnUNetTrainer):
     delta = 0.25
     theta1 = 1.0
     theta2 = 0.01
+    learning_rate = 1e-2
     #: Bring back nnU-Net's mirroring and rotations. Only for data with no left and right to tell apart.
     mirror = False
 
@@ -51,6 +52,7 @@ class SGUNetTrainer(nnUNetTrainer):
         self.num_val_iterations_per_epoch: int = min(
             self.num_val_iterations_per_epoch, math.ceil(self.num_iterations_per_epoch / 5)
         )
+        self.initial_lr = self.learning_rate
         self.save_every = 1  # these checkpoints are small
         self.step_in_epoch = 0
         self.geometry: Geometry | None = None
@@ -110,7 +112,8 @@ class SGUNetTrainer(nnUNetTrainer):
         if len(self.geometry.orientations) > 1:
             self.print_to_log_file(
                 "WARNING: nnU-Net does not reorient them, so left and right may be confused, and `sgunet export` will "
-                'refuse the model. Add "overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json.'
+                'refuse the model. Add "overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, '
+                "and plan again with --clean."
             )
 
     def on_train_epoch_start(self) -> None:

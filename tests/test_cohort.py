@@ -125,7 +125,7 @@ def test_studies_are_told_apart_however_their_files_are_spread(run, scans, out, 
     save([make_enhanced(make_slices(SCANS[3]))], scans / "frames", "whole.dcm")
     (scans / "frames" / "empty.dcm").touch()
     summary = run()
-    assert len(summary.failures) == 1 and "empty.dcm is empty" in summary.failures[0]
+    assert len(summary.failures) == 1 and "empty.dcm: it is empty" in summary.failures[0]
     found = sorted(read_mask(path).voxels.tobytes() for path in out.glob("*.nii.gz"))
     assert found == sorted(mask.tobytes() for mask in masks) and "frames_whole" in written(out)
 

@@ -17,6 +17,7 @@ import sgunet_plugin
 from nnunet_trainers import SGUNetTrainer, SGUNetTrainerFast, SGUNetTrainerPaper
 from nnunet_trainers.export import export_nnunet
 from nnunet_trainers.geometry import survey
+from sgunet_plugin.cli import main
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import read_mask
 from sgunet_plugin.inference.model import Model
@@ -169,6 +170,7 @@ def test_a_checkpoint_cannot_run_code(results, tmp_path):
 
 def test_other_folders_are_refused(results):
     assert "fold_3: no checkpoint_final.pth" in refusal(results, ["3"])
-    assert "no plans.json" in refusal(results.parent)
+    with pytest.raises(SystemExit, match="no plans.json"):
+        main(["export", str(results.parent), "-o", str(results / "model.onnx")])
     prepare("2d")
     assert "checkpoint_final.pth" in refusal(Path(trained(nnUNetTrainer, "2d").output_folder_base))

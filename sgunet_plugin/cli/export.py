@@ -1,10 +1,13 @@
 """Turn a trained network into the model file that `sgunet segment` runs."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError, needing_extra
 from sgunet_plugin.files import check_output
+
+BUNDLE_FILES = ("checkpoint.pt", "models/model.pt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +29,18 @@ def run(options: argparse.Namespace) -> None:
     if output.suffix.lower() != ".onnx":
         raise InputError(f"{output}: a model file's name must end in .onnx")
     check_output(output, [source])
-    from_nnunet = any((folder / "plans.json").exists() for folder in (source, *source.resolve().parents[:2]))
-    if options.folds and not from_nnunet:
+    from_bundle = source.suffix in (".pt", ".onnx") or any((source / name).exists() for name in BUNDLE_FILES)
+    if options.folds and from_bundle:
         raise InputError(f"{source}: it is not an nnU-Net results folder; leave out --folds")
-    with needing_extra("train"):
-        if from_nnunet:
-            from nnunet_trainers.export import export_nnunet
-
-            export_nnunet(source, output, options.folds)
-        else:
+    with needing_extra("train"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # from libraries that nnU-Net imports
+        if from_bundle:
             from sgunet_plugin.training.network_files import read_trained
 
             read_trained(source).export(output)
+            used = [source]
+        else:
+            from nnunet_trainers.export import export_nnunet
+
+            used = export_nnunet(source, output, options.folds)
+    print(f"Wrote {output} from {', '.join(map(str, used))}")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sgunet_plugin.errors import InputError
 from sgunet_plugin.nn.autoencoder import ShapeAutoencoder
 from sgunet_plugin.nn.losses import BinaryMaskLoss, organ_masks, shape_loss
 from sgunet_plugin.training.optimizers import Muon
@@ -40,6 +41,8 @@ class ShapeGuidance(nn.Module):
         interval: int = 2,
     ) -> None:
         super().__init__()
+        if min(theta1, theta2) < 0:
+            raise InputError(f"theta1 and theta2 must not be negative, but are {theta1} and {theta2}")
         self.organs, self.regions, self.interval = organs, regions, interval
         self.theta1, self.theta2, self.ramp = theta1, theta2, ramp
         self.pooling = [math.ceil(side / LONGEST_SIDE[len(size)]) for side in size]
