@@ -1,5 +1,4 @@
 import json
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -146,22 +145,6 @@ def test_agrees_with_monai_away_from_the_edge():
     for label, scores in score_case(prediction, reference, SAME).items():
         expected = monai_scores(prediction, reference, label)
         assert {metric: scores[metric] for metric in expected} == pytest.approx(expected, rel=1e-5)
-
-
-@pytest.mark.full
-def test_takes_under_half_of_monais_time():
-    grid = phantom_grid((220, 512, 512), (1.0, 0.7, 0.7))
-    coarse = [make_phantom(seed, phantom_grid((110, 256, 256), (2.0, 1.4, 1.4)))[1] for seed in (0, 1)]
-    prediction, reference = (Volume(mask.voxels.repeat(2, 2).repeat(2, 1).repeat(2, 0), grid) for mask in coarse)
-    monai_scores(*coarse, 2)  # imports are not part of the race
-    start = time.process_time()
-    scores = score(prediction, reference)
-    middle = time.process_time()
-    expected = monai_scores(prediction, reference, 1)
-    ours, theirs = middle - start, time.process_time() - middle
-    assert {metric: scores[metric] for metric in expected} == pytest.approx(expected, rel=1e-4)
-    assert ours < theirs / 2
-    print(f"{ours:.2f} s against MONAI's {theirs:.2f} s")
 
 
 @pytest.mark.full

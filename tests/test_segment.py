@@ -103,6 +103,12 @@ def test_any_spacing_gives_true_volumes(model, shape, spacing):
     np.testing.assert_allclose(found, np.bincount(TRUTH.voxels.ravel())[1:] * GRID.voxel_ml, rtol=0.1)
 
 
+@pytest.mark.parametrize("removed", [2, 4])
+def test_a_removed_organ_gets_no_label(model, removed):
+    without = np.where(TRUTH.voxels == removed, 30, SCAN.voxels)
+    assert set(np.unique(model.segment([replace(SCAN, voxels=without)]).voxels)) == {0, *NAMES} - {removed}
+
+
 def test_the_first_and_last_slices_are_segmented(model):
     scan, truth = make_phantom(UNSEEN, phantom_grid((13, 67, 85), (5.3, 3.5, 3.7)))
     mask = model.segment([scan]).voxels

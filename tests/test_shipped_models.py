@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.ndimage import binary_dilation
 
 from sgunet_plugin import InputError
+from sgunet_plugin.datasets.phantoms import phantom_grid
 from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case
 from sgunet_plugin.imaging.io import read_volume
@@ -25,6 +27,26 @@ def test_a_shipped_model_is_small_states_its_terms_and_loads_in_torch(name, labe
     assert (trained.spec.modality, trained.spec.names) == (name.upper(), labels)
     assert "Trained on" in trained.spec.licence
     assert trained.build().head.out_channels > len(labels)
+
+
+@pytest.mark.parametrize("brain_hu", [28, 40])
+def test_a_head_ct_gets_no_organ(brain_hu):
+    grid = phantom_grid((60, 120, 110), (3.1, 1.9, 1.7))
+    centred = np.indices(grid.shape).T - np.array(grid.shape) / 2
+    radius = np.linalg.norm(centred * grid.spacing / (85, 95, 75), axis=-1).T
+    head = np.select([radius < 0.88, radius < 0.96, radius < 1.02], [brain_hu, 1000, 0], -1000)
+    scan = Volume(head + np.random.default_rng(0).normal(0, 6, grid.shape), grid)
+    assert not Model("ct").segment([scan]).voxels.any()
+
+
+@pytest.mark.full
+def test_a_kidney_replaced_by_fat_gets_no_label(real_data):
+    model = Model("ct")
+    for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
+        (scan,), truth = read_case(case)
+        bed = binary_dilation(truth.voxels == 2, np.ones((1, 3, 3)), 2) & np.isin(truth.voxels, (0, 2))
+        labels = np.unique(model.segment([Volume(np.where(bed, -90, scan.values()), scan.grid)]).voxels)
+        assert 2 not in labels and 3 in labels, case["name"]
 
 
 @pytest.mark.full

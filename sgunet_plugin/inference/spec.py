@@ -53,7 +53,7 @@ class Tiling(Record, frozen=True):
     """Tiles are at most `size`, a multiple of `divisor`, and up to `step` apart. Scores are `stride` times coarser."""
 
     size: tuple[Voxels, Voxels, Voxels]
-    step: tuple[Millimetres, Millimetres, Millimetres]
+    step: tuple[float, float, float]
     divisor: tuple[Voxels, Voxels, Voxels]
     stride: tuple[Voxels, Voxels, Voxels] = (1, 1, 1)
 

@@ -1,12 +1,13 @@
 """What abdominal scans show in practice and public datasets lack. These assume that labels are whole organs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgunet_plugin.training.augmentation import RandomChange, blur_in_plane
+from sgunet_plugin.training.augmentation import RandomChange, Sample, blur_in_plane
 
 UNENHANCED_HU = (25, 55)
 #: Unlabelled voxels between these turn from enhanced tissue into bone, which contrast does not change.
@@ -79,3 +80,32 @@ class RandMassd(RandomChange):
         mass = mass * (1 - blur_in_plane((label > 0).float()).mul_(3).clamp_(max=1))
         texture = (image - blur_in_plane(image)).mul_(0.5 * self.R.rand())
         return image.lerp(texture.add_(self.R.uniform(*self.levels)), mass).clamp_(0, 1)
+
+
+class RandHeadd(RandomChange):
+    """Replaces a CT patch with part of a made-up head, since an even brain otherwise passes for a liver."""
+
+    def __init__(self, prob: float, spacing: Sequence[float], window: Sequence[float]) -> None:
+        super().__init__(prob)
+        self.spacing, self.window = spacing, window
+
+    def __call__(self, sample: Mapping[str, Any]) -> Sample:
+        changed = super().__call__(sample)
+        return changed | {"label": torch.zeros_like(sample["label"])} if self._do_transform else changed
+
+    def change(self, image: Tensor, label: Tensor) -> Tensor:
+        shape, uniform = image.shape[1:], self.R.uniform
+        radii = np.array([uniform(55, 95), uniform(75, 105), uniform(62, 85)]) / self.spacing
+        centre = np.array(shape) / 2 + uniform(-0.75, 0.75, 3) * radii
+        z, y, x = (((torch.arange(n) - c) / r) ** 2 for n, c, r in zip(shape, centre, radii, strict=True))
+        radius = (z[:, None, None] + y[:, None] + x).sqrt_() + uniform(0, 0.05) * self.smooth_field(shape, (3, 4, 4))
+        brain = uniform(22, 48) + uniform(0, 7) * self.smooth_field(shape, (9, 20, 20))
+        fluid = self.smooth_field(shape, (6, 14, 14)) > uniform(0.4, 2.5) + 1.5 * radius
+        skull = 1 + uniform(0.04, 0.13)
+        scalp = skull + uniform(0.02, 0.1)
+        hounsfield = torch.where(fluid, 6, brain)
+        for inner, level in ((1, 1000), (skull, uniform(-80, 50)), (scalp, -1000)):
+            hounsfield[radius > inner] = level
+        low, high = self.window
+        hounsfield += uniform(0, 8) * torch.from_numpy(self.R.standard_normal(shape).astype(np.float32))
+        return blur_in_plane(((hounsfield[None] - low) / (high - low)).clamp_(0, 1))
