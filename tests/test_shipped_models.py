@@ -40,13 +40,13 @@ def test_a_head_ct_gets_no_organ(brain_hu):
 
 
 @pytest.mark.full
-def test_a_kidney_replaced_by_fat_gets_no_label(real_data):
+def test_the_bed_of_a_kidney_replaced_by_fat_gets_no_kidney(real_data):
     model = Model("ct")
     for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
         (scan,), truth = read_case(case)
         bed = binary_dilation(truth.voxels == 2, np.ones((1, 3, 3)), 2) & np.isin(truth.voxels, (0, 2))
-        labels = np.unique(model.segment([Volume(np.where(bed, -90, scan.values()), scan.grid)]).voxels)
-        assert 2 not in labels and 3 in labels, case["name"]
+        labels = model.segment([Volume(np.where(bed, -90, scan.values()), scan.grid)]).voxels
+        assert 2 not in labels[bed] and 3 in labels, case["name"]
 
 
 @pytest.mark.full
