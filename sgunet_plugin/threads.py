@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from sgunet_plugin.errors import InputError
+
 #: The networks are too small to gain from more.
 MOST_USEFUL_THREADS = 8
 LIMIT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
@@ -25,6 +27,12 @@ def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             quota, period = " ".join((cgroup / name).read_text() for name in names).split()
             limits.append(math.ceil(int(quota) / int(period)))
     return min(MOST_USEFUL_THREADS, *(limit for limit in limits if limit > 0))
+
+
+def checked_threads(threads: int | None) -> int:
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    return threads or default_threads()
 
 
 def for_each(work: Callable[[Item], None], items: Iterable[Item], threads: int) -> None:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy starts an idle thread for every core
-    from sgunet_plugin.jobs.single import checked_threads
+    from sgunet_plugin.threads import checked_threads
 
     os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = str(checked_threads(options.threads))
     (_run_cohort if _is_cohort(options.input, options.output) else _run_one)(options)

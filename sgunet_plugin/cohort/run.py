@@ -19,7 +19,7 @@ from sgunet_plugin.errors import InputError
 from sgunet_plugin.evaluation.volumes import write_volumes
 from sgunet_plugin.files import PARTIAL_PREFIX, check_writable
 from sgunet_plugin.jobs.outputs import Outputs
-from sgunet_plugin.jobs.single import checked_threads
+from sgunet_plugin.threads import checked_threads
 
 TABLE, PAGE = "volumes.csv", "index.html"
 #: One scan is read or written while another is computed. More would only add to the memory.

@@ -17,7 +17,7 @@ from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.inference.spec import METADATA_KEY, decode_spec
 from sgunet_plugin.inference.tiling import predict_margins
-from sgunet_plugin.threads import default_threads
+from sgunet_plugin.threads import checked_threads
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 FATAL_ONLY = 4
@@ -36,10 +36,8 @@ class Model:
     """`ct`, `mr` or a model file, ready to segment any number of scans, from any thread."""
 
     def __init__(self, model: str | Path, threads: int | None = None, device: str = "cpu") -> None:
-        if threads is not None and threads < 1:
-            raise InputError(f"threads must be at least 1, not {threads}")
+        self.threads = checked_threads(threads)
         self.path = model_path(model)
-        self.threads = threads or default_threads()
         self._libraries = ThreadpoolController()
         self._session = _open_session(self.path, self.threads, device)
         with blaming(self.path):

@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.errors import blaming
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.jobs.outputs import Outputs
 from sgunet_plugin.jobs.scans import Scan, read_image
-from sgunet_plugin.threads import default_threads
+from sgunet_plugin.threads import checked_threads
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.model import Model
@@ -72,9 +72,3 @@ def open_model(model: str | Path, threads: int, device: str) -> "Model":
     from sgunet_plugin.inference.model import Model
 
     return Model(model, threads, device)
-
-
-def checked_threads(threads: int | None) -> int:
-    if threads is not None and threads < 1:
-        raise InputError(f"threads must be at least 1, not {threads}")
-    return threads or default_threads()

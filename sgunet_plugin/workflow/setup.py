@@ -17,6 +17,7 @@ from sgunet_plugin.datasets.selection import Selection
 from sgunet_plugin.datasets.survey import CaseFacts
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.volume import by
+from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.networks import FastSGUNet
 from sgunet_plugin.nn.volume_network import VolumeNetwork
 from sgunet_plugin.threads import default_threads
@@ -77,7 +78,7 @@ def describe(selection: Selection, facts: Sequence[CaseFacts], plan: Plan, netwo
     logger.info("Spacing %s mm along %s, patch %s", by(spec.spacing), spec.orientation, by(plan.patch_size))
     for channel in spec.channels:
         logger.info("%s: %s window, %g to %g", channel.name, channel.rule, *channel.window)
-    logger.info("%s with %s parameters", type(network).__name__, f"{sum(p.numel() for p in network.parameters()):,}")
+    logger.info("%s with %s parameters", type(network).__name__, f"{count_parameters(network):,}")
     seen = {output for case in facts[: len(selection.train)] for output in case.classes}
     for output, label in enumerate(spec.labels, 1):
         if output not in seen:
