@@ -54,7 +54,7 @@ def read_dataset(folder: Path) -> RawDataset:
     if not path.is_file():
         raise InputError(f"{folder}: it has no dataset.json; give a dataset in nnU-Net's raw layout")
     with blaming(path):
-        description = _read_json(path, _Description)
+        description = read_json(path, _Description)
         if description.file_ending and "." + description.file_ending.strip().lower().lstrip(".") not in SUFFIXES:
             raise InputError(
                 f"file_ending {description.file_ending!r} means 2D pictures or another format; the bundle trains on "
@@ -64,7 +64,7 @@ def read_dataset(folder: Path) -> RawDataset:
             *range(len(description.channel_names))
         ]:
             raise InputError("channel_names must be numbered 0, 1, 2 and so on")
-        labels = _plain_labels(description.labels)
+        labels = plain_labels(description.labels)
     channels = [
         "CT" if name.strip().upper() == "CT" else name.strip() for _, name in sorted(description.channel_names.items())
     ]
@@ -78,7 +78,7 @@ def read_dataset(folder: Path) -> RawDataset:
     return RawDataset(folder, channels, labels, cases, _read_splits(folder, cases), licence and str(licence))
 
 
-def _read_json(path: Path, schema: type[Schema]) -> Schema:
+def read_json(path: Path, schema: type[Schema]) -> Schema:
     """json takes a BOM and UTF-16, and shows repeated keys; msgspec then checks the types."""
 
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -97,7 +97,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _plain_labels(declared: dict[str, int | list[int]]) -> dict[str, int]:
+def plain_labels(declared: dict[str, int | list[int]]) -> dict[str, int]:
     labels: dict[str, int] = {}
     for name, listed in declared.items():
         values = listed if isinstance(listed, list) else [listed]
@@ -145,7 +145,7 @@ def _read_splits(folder: Path, cases: dict[str, Any]) -> list[Split] | None:
     if not path.exists():
         return None
     with blaming(path):
-        splits = _read_json(path, list[Split])
+        splits = read_json(path, list[Split])
         for fold, split in enumerate(splits):
             for name in sorted({*split.train, *split.val} - cases.keys()):
                 raise InputError(f"fold {fold} lists case {name}, which the dataset lacks; correct the name")

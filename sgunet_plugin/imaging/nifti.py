@@ -1,6 +1,7 @@
 """NIfTI through nibabel's headers and ISA-L's gzip, which is several times faster than zlib's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -26,20 +27,27 @@ GEOMETRY_FIELDS = (
 
 
 def read_nifti(path: Path) -> Volume:
+    with opened(path) as (file, header):
+        grid = grid_of(header)
+        voxels = np.empty(grid.shape, header.get_data_dtype())
+        fill(voxels, file)
+        slope, intercept = header.get_slope_inter()
+    return Volume(voxels, grid, slope or 1.0, intercept or 0.0, header, names=_read_names(header))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """The file, at its first voxel, and its header."""
     try:
         with _open(path, "rb") as file:
             header = _read_header(file)
-            grid = _grid(header)
-            voxels = np.empty(grid.shape, header.get_data_dtype())
             file.seek(max(header.get_data_offset(), header.single_vox_offset))
-            _fill(voxels, file)
+            yield file, header
             file.read(CHUNK_BYTES)  # gzip compares its checksum only on reaching the end
-            slope, intercept = header.get_slope_inter()
     except InputError:
         raise
     except DAMAGE as error:
         raise InputError(f"it is truncated, corrupt or not NIfTI ({error}); copy or export it again") from None
-    return Volume(voxels, grid, slope or 1.0, intercept or 0.0, header, names=_read_names(header))
 
 
 def write_nifti(volume: Volume, path: Path) -> None:
@@ -55,7 +63,7 @@ def from_nibabel(image: Any) -> Volume:
     # An image's affine can be edited without its header; building it anew brings the two together.
     kind = type(image) if isinstance(image, nib.Nifti1Pair) else nib.Nifti1Image
     header = kind(image.dataobj, image.affine, image.header).header
-    grid = _grid(header)
+    grid = grid_of(header)
     return Volume(np.asanyarray(image.dataobj).T.reshape(grid.shape), grid, header=header, names=_read_names(header))
 
 
@@ -83,7 +91,7 @@ def _read_header(file: Any) -> nib.Nifti1Header:
     raise EOFError("no header" if start else "the file is empty")
 
 
-def _grid(header: Any) -> Grid:
+def grid_of(header: Any) -> Grid:
     shape = check_size(header.get_data_shape())
     if header.get_data_dtype().kind not in "iuf":
         raise InputError(f"its voxels are {header.get_value_label('datatype')}; give a scan with one value per voxel")
@@ -96,7 +104,7 @@ def _grid(header: Any) -> Grid:
     return Grid(shape, affine @ REVERSE_AXES)
 
 
-def _fill(voxels: np.ndarray, file: Any) -> None:
+def fill(voxels: np.ndarray, file: Any) -> None:
     buffer = voxels.reshape(-1).view(np.uint8).data
     done = 0
     while done < len(buffer):

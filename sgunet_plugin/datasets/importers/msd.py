@@ -37,13 +37,13 @@ def find(source: Path) -> Published:
         raise InputError(f"{source}: it has no dataset.json; give one unpacked task's folder, such as Task09_Spleen")
     with blaming(path):
         try:
-            task = raw._read_json(path, _Task)
+            task = raw.read_json(path, _Task)
         except InputError as error:
             raise InputError(f"{str(error).partition('; write it')[0]}; give the Decathlon's own file") from None
         channels, labels = _in_order(task.modality, "modality"), _in_order(task.labels, "labels")[1:]
         if len({"background", *(name.strip() for name in labels)}) <= len(labels):
             raise InputError("two labels have one name; give each its own")
-        raw._plain_labels({name: value for value, name in enumerate(labels, 1)})
+        raw.plain_labels({name: value for value, name in enumerate(labels, 1)})
         listed = [(case.image, source / case.label) for case in task.training]
         cases, left_out, seen = {}, {}, set()
         for image, mask in [*listed, *((image, None) for image in task.test)]:
