@@ -63,6 +63,20 @@ def test_tiles_put_every_score_where_it_belongs(phantom_model, shape, stride):
     np.testing.assert_allclose(predict_margins(image, spec, network, 2), 2 * image[..., ::stride, ::stride], atol=1e-5)
 
 
+@given(st.tuples(*[st.integers(0, 9)] * 4))
+def test_air_around_the_body_is_background_and_never_reaches_the_network(phantom_model, air):
+    tiling = Tiling(size=(4, 64, 64), step=(3, 48, 48), divisor=(4, 2, 2), stride=(1, 2, 2))
+    spec = msgspec.structs.replace(Model(phantom_model).spec, tiling=tiling, labels=(Label(value=1, name="a"),))
+    body = np.random.default_rng(0).uniform(0.5, 1, (1, 4, 11, 14)).astype(np.float32)
+    image = np.pad(body, [(0, 0), (0, 0), air[:2], air[2:]])
+
+    def network(tile):
+        assert tile.shape[3] <= 18 and tile.shape[4] <= 20
+        return np.concatenate([np.full_like(tile, 0.25), tile], axis=1)[..., ::2, ::2]
+
+    assert np.array_equal(predict_margins(image, spec, network) > 0, image[..., ::2, ::2] > 0)
+
+
 @given(st.integers(0, 999))
 def test_painting_in_boxes_equals_the_argmax_of_everything_upsampled(seed):
     margins = np.random.default_rng(seed).normal(-1.5, 1, (3, 5, 6, 7)).astype(np.float32)

@@ -11,6 +11,8 @@ from sgunet_plugin.imaging.volume import Grid
 
 #: Models are trained to tolerate this much tilt, and straightening less would only blur.
 MAX_TILT_DEGREES = 10
+#: Likewise for slices whose spacing is within this factor of the model's: they are kept, not blended.
+SLICE_SPACING_TOLERANCE = 1.16
 
 
 def axis_directions(orientation: str) -> np.ndarray:
@@ -34,6 +36,9 @@ class Placement:
     def __init__(self, grid: Grid, orientation: str, spacing: Sequence[float]) -> None:
         self.grid = grid
         self.order, self.flipped = match_axes(grid, orientation)
+        native = grid.spacing[self.order[0]]
+        if max(native / spacing[0], spacing[0] / native) < SLICE_SPACING_TOLERANCE:
+            spacing = (native, *spacing[1:])
         # Rounded first, so that a header's last digits cannot change the count.
         self.reduced_shape = tuple(max(1, round(round(n, 2))) for n in grid.extent[self.order] / spacing)
         steps = axis_directions(orientation).T @ grid.affine[:3, self.order] * np.where(self.flipped, -1, 1)

@@ -2,18 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.resampling import span
 from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.threads import for_each
 
 Network = Callable[[np.ndarray], np.ndarray]
 GAUSSIAN_SIGMA = 1 / 8  # of a tile's side
+#: The margin of every label in the air around the body, where the network is not run.
+AIR_MARGIN = -8.0
+#: Voxels of air kept on each side of the body, so that the network sees its outline.
+AIR_BORDER = 2
 
 
 class _Window(NamedTuple):
@@ -28,9 +33,31 @@ class _Window(NamedTuple):
 
 def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int = 1) -> np.ndarray:
     """Each label's logit minus the background's, as (labels, *space), `spec.tiling.stride` times coarser."""
+    stride = spec.tiling.stride
+    shape = [math.ceil(length / step) for length, step in zip(image.shape[1:], stride, strict=True)]
+    margins = np.full((len(spec.labels), *shape), AIR_MARGIN, np.float32)
+    body = [slice(0, length) for length in image.shape[2:]] if spec.nnunet else _body(image, stride[1:])
+    coarse = [
+        slice(side.start // step, math.ceil(side.stop / step)) for side, step in zip(body, stride[1:], strict=True)
+    ]
+    _blend_tiles(image[(..., *body)], spec, network, threads, margins[(..., *coarse)])
+    return margins
+
+
+def _body(image: np.ndarray, stride: Sequence[int]) -> list[slice]:
+    """The rows and columns outside which every slice is air, starting on a multiple of `stride`."""
+    plane = image.max(axis=(0, 1)) > 0
+    spans = span(plane.any(axis=1)), span(plane.any(axis=0))
+    return [
+        slice(max(0, side.start - AIR_BORDER) // step * step, min(length, side.stop + AIR_BORDER))
+        for side, step, length in zip(spans, stride, plane.shape, strict=True)
+    ]
+
+
+def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, threads: int, margins: np.ndarray) -> None:
     tiling = spec.tiling
     axes = list(map(_windows, image.shape[1:], tiling.size, tiling.step, tiling.divisor, tiling.stride))
-    margins = np.zeros((len(spec.labels), *(windows[-1].target.stop for windows in axes)), np.float32)
+    margins[:] = 0
     lock = Lock()
 
     def add(tile: tuple[_Window, ...]) -> None:
@@ -51,7 +78,6 @@ def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, thread
             margins[(slice(None), *targets)] += part
 
     for_each(add, itertools.product(*axes), threads)
-    return margins
 
 
 def _windows(length: int, size: int, step: float, divisor: int, stride: int) -> list[_Window]:
