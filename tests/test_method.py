@@ -61,6 +61,19 @@ def test_ultralight_convolution_is_squeeze_then_a_kernel_per_axis_then_pointwise
     torch.testing.assert_close(conv(x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("geometry", [{"dilation": (6, 6)}, {"dilation": (2, 2, 2)}, {"stride": (2, 2, 2)}])
+def test_gradients_in_bfloat16_are_those_in_float32(geometry):
+    dims = len(*geometry.values())
+    conv = UltralightConv(64, 16, (3,) * dims, delta=None, **geometry)
+    x = torch.randn(2, *(8, 32, 32)[-dims:], 64).movedim(-1, 1)
+    gradients = []
+    for reduced in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, reduced):
+            loss = conv(x).float().square().sum()
+        gradients.append(torch.cat(torch.autograd.grad(loss, list(conv.taps))))
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
+
+
 @pytest.mark.parametrize("kind", [FastSGUNet, PaperSGUNet])
 @pytest.mark.parametrize("strides", [[(2, 2), (2, 2), (1, 2)], [(1, 2, 2), (1, 2, 2), (2, 2, 2)]])
 def test_networks_keep_the_size_use_every_parameter_and_keep_samples_apart(kind, strides):

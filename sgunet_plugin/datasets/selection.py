@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from sgunet_plugin.datasets.raw import RawDataset, read_dataset
 from sgunet_plugin.errors import InputError
@@ -24,6 +24,7 @@ class Case(TypedDict):
     image: list[str]
     label: str | None
     classes: dict[int, int]
+    extra: NotRequired[bool]
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,20 @@ class Selection:
     train: list[Case]
     validation: list[Case]
     background: list[Case]
+    extra: list[Case]  # labelled, but of another kind: they shape no plan, and are never validated on
     licence: str | None
 
 
 def select(
-    dataset_dir: Any, fold: int | str = 0, labels: Any = None, auxiliary_labels: Any = None, background: Any = None
+    dataset_dir: Any,
+    fold: int | str = 0,
+    labels: Any = None,
+    auxiliary_labels: Any = None,
+    background: Any = None,
+    extra_dataset_dir: Any = None,
 ) -> Selection:
     if dataset_dir is None:  # MONAI builds every component just to check that it is there
-        return Selection(["CT"], "CT", {1: "organ"}, [], [], [], [], None)
+        return Selection(["CT"], "CT", {1: "organ"}, [], [], [], [], [], None)
     datasets = [read_dataset(folder) for folder in _paths(dataset_dir)]
     if not datasets:
         raise InputError("--dataset_dir is empty; give a dataset in nnU-Net's raw layout")
@@ -59,15 +66,14 @@ def select(
         raise InputError(f"there are more labels than the limit of {MAX_CLASSES}; choose some with --labels")
     values = range(1, len(groups) + 1) if labels else first.labels.values()
     train_names, validation_names = _split(datasets, fold)
-    train: list[Case] = []
-    validation: list[Case] = []
-    for dataset in datasets:
-        classes = _classes(dataset, [*groups.values(), *auxiliary.values()])
-        for name, (images, mask) in dataset.cases.items():
-            shown = f"{dataset.folder.resolve().name}/{name}" if len(datasets) > 1 else name
-            case = Case(name=shown, image=[str(path) for path in images], label=str(mask), classes=classes)
-            if name in train_names or name in validation_names:
-                (train if name in train_names else validation).append(case)
+    outputs = [*groups.values(), *auxiliary.values()]
+    cases = [pair for dataset in datasets for pair in _cases(dataset, outputs, len(datasets) > 1).items()]
+    train = [case for name, case in cases if name in train_names]
+    validation = [case for name, case in cases if name in validation_names]
+    extras = [read_dataset(folder) for folder in _paths(extra_dataset_dir or ())]
+    for other in (other for other in extras if len(other.channels) != len(first.channels)):
+        raise InputError(f"{other.folder}: it has {len(other.channels)} channels, not {len(first.channels)}")
+    extra = [pair for dataset in extras for pair in _cases(dataset, outputs, True).items()]
     if not train:
         raise InputError(f"fold {fold} leaves no case to train on; add cases, or use --fold all")
     return Selection(
@@ -78,8 +84,17 @@ def select(
         train=train,
         validation=validation,
         background=_background_cases(background),
-        licence="; ".join(dict.fromkeys(d.licence for d in datasets if d.licence)) or None,
+        extra=[{**case, "extra": True} for name, case in extra if name not in validation_names],
+        licence="; ".join(dict.fromkeys(d.licence for d in (*datasets, *extras) if d.licence)) or None,
     )
+
+
+def _cases(dataset: RawDataset, outputs: Sequence[Sequence[str]], name_dataset: bool) -> dict[str, Case]:
+    classes, prefix = _classes(dataset, outputs), f"{dataset.folder.resolve().name}/" * name_dataset
+    return {
+        name: Case(name=prefix + name, image=[str(path) for path in images], label=str(mask), classes=classes)
+        for name, (images, mask) in dataset.cases.items()
+    }
 
 
 def is_ct(channel: str) -> bool:

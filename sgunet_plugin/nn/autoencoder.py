@@ -32,10 +32,13 @@ class ShapeAutoencoder(nn.Module):
         assert head.bias is not None
         nn.init.constant_(head.bias, INITIAL_LOGIT)
 
+    def features(self, shapes: Tensor) -> Tensor:
+        padding = [amount for side in reversed(shapes.shape[2:]) for amount in (0, -side % REDUCTION)]
+        return self.encoder(F.pad(shapes, padding) if any(padding) else shapes)
+
     def encode(self, shapes: Tensor) -> Tensor:
         """A unit vector per position: the adversary could otherwise win just by inflating the latent."""
-        padding = [amount for side in reversed(shapes.shape[2:]) for amount in (0, -side % REDUCTION)]
-        return F.normalize(self.encoder(F.pad(shapes, padding) if any(padding) else shapes), dim=1)
+        return F.normalize(self.features(shapes), dim=1)
 
     def forward(self, shapes: Tensor) -> tuple[Tensor, Tensor]:
         """The reconstruction's logits, and the latent."""

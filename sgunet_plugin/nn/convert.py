@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sgunet_plugin.nn.ultralight import UltralightConv
+from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, UltralightConv
 
 #: A depthwise step has one filter per input channel. With fewer than this, it could not tell edges apart.
 FEWEST_CHANNELS = 8
@@ -32,7 +32,7 @@ class Conversion:
         )
 
 
-def to_ultralight(network: nn.Module, delta: float = 0.25, *, narrowest_squeeze: int = 64) -> Conversion:
+def to_ultralight(network: nn.Module, delta: float = 0.25, *, narrowest_squeeze: int = NARROWEST_SQUEEZE) -> Conversion:
     """Replace a network's 2D and 3D convolutions in place, with new weights. Do it before making the optimiser.
 
     Transposed convolutions become linear upsampling and an ultralight convolution. As in the paper's first block,

@@ -8,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sgunet_plugin.nn.convolutions import SliceConv, make_convolution
 from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
-from sgunet_plugin.nn.ultralight import UltralightUnit
+from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE
 
 Strides = Sequence[Sequence[int]]
-
-# Squeezing fewer channels than this saves no time, since vector units work on sixteen at once.
-NARROWEST_SQUEEZE = 64
 
 
 class _SliceNetwork(nn.Module):
@@ -53,17 +51,18 @@ class PaperSGUNet(_SliceNetwork):
         widths: Sequence[int] = (64, 128, 256, 512, 1024),
         delta: float = 0.25,
         dropout: Sequence[float] = (0.1, 0.1, 0.2, 0.2, 0.3),
+        convolution: str = "ultralight",
     ) -> None:
         super().__init__(strides, widths)
         widths = widths[: len(strides)]
         kernel = (3,) * self.spatial_dims
         self.encoder = nn.ModuleList(
-            _Units([inputs, width, width], kernel, delta if stage else None)
+            _Units([inputs, width, width], kernel, convolution, delta if stage else None)
             for stage, (inputs, width) in enumerate(zip([in_channels, *widths], widths, strict=False))
         )
         self.dropout = nn.ModuleList(nn.Dropout2d(rate) for rate in dropout[: len(strides)])
         self.decoder = nn.ModuleList(
-            _Units([below + width, width, width], kernel, delta)
+            _Units([below + width, width, width], kernel, convolution, delta)
             for width, below in zip(widths, widths[1:], strict=False)
         )
         self.head = nn.Conv2d(widths[0], out_channels, 1)
@@ -92,12 +91,15 @@ class FastSGUNet(_SliceNetwork):
         widths: Sequence[int] = (16, 64, 128, 192, 256),
         depths: Sequence[int] = (1, 2, 3, 3, 3),
         delta: float = 0.5,
+        convolution: str = "ultralight",
     ) -> None:
         super().__init__(strides, widths)
         widths = widths[: len(strides)]
         # The first stage is the largest, so it mixes slices only once, in the stem.
         kernels = [(3, 3)] + [(3,) * self.spatial_dims] * (len(widths) - 1)
-        stage = partial(_Units, delta=delta, residual=True, narrowest_squeeze=NARROWEST_SQUEEZE)
+        stage = partial(
+            _Units, convolution=convolution, delta=delta, residual=True, narrowest_squeeze=NARROWEST_SQUEEZE
+        )
         self.stem = _dense(in_channels * (3 if self.spatial_dims == 3 else 1), widths[0], self.strides[0][-2:], 1)
         self.encoder = nn.ModuleList(
             stage([inputs] + [width] * depth, kernel)
@@ -129,18 +131,23 @@ class FastSGUNet(_SliceNetwork):
 
 
 class _Units(nn.ModuleList):
-    """Ultralight units from each of `channels` to the next."""
+    """Units from each of `channels` to the next."""
 
     def __init__(
         self,
         channels: Sequence[int],
         kernel: Sequence[int],
+        convolution: str,
         delta: float | None,
         residual: bool = False,
         narrowest_squeeze: int = 1,
     ) -> None:
         super().__init__(
-            UltralightUnit(m, n, kernel, delta if m >= narrowest_squeeze else None, residual and m == n)
+            _Unit(
+                make_convolution(convolution, m, n, kernel, delta if m >= narrowest_squeeze else None),
+                n,
+                residual and m == n,
+            )
             for m, n in zip(channels, channels[1:], strict=False)
         )
 
@@ -148,6 +155,18 @@ class _Units(nn.ModuleList):
         for unit in self:
             slices = unit(slices, batch)
         return slices
+
+
+class _Unit(nn.Module):
+    """A convolution, batch normalisation and ReLU, on a stack of slices."""
+
+    def __init__(self, conv: SliceConv, out_channels: int, residual: bool) -> None:
+        super().__init__()
+        self.conv, self.norm, self.residual = conv, nn.BatchNorm2d(out_channels), residual
+
+    def forward(self, slices: Tensor, batch: int) -> Tensor:
+        out = self.norm(self.conv.on_slices(slices, batch))
+        return F.relu(out + slices if self.residual else out, inplace=True)
 
 
 def _dense(in_channels: int, out_channels: int, stride: Sequence[int], padding: int) -> nn.Sequential:

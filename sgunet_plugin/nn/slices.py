@@ -6,6 +6,8 @@ On a CPU, torch and ONNX Runtime have fast depthwise kernels only in 2D. So a vo
 
 from collections.abc import Callable
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -22,3 +24,9 @@ def across_slices(operation: Callable[[Tensor], Tensor], slices: Tensor, batch: 
     _, channels, height, width = slices.shape
     pictures = slices.reshape(batch, -1, channels, height * width).transpose(1, 2)
     return operation(pictures).transpose(1, 2).reshape(-1, channels, height, width)
+
+
+def with_neighbours(slices: Tensor, batch: int) -> Tensor:
+    """Three times the channels: the slice before, each slice, and the one after. This one copies."""
+    padded = F.pad(slices.reshape(batch, -1, *slices.shape[1:]).movedim(2, 4), (0, 0, 0, 0, 0, 0, 1, 1))
+    return torch.cat([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], dim=4).flatten(0, 1).movedim(3, 1)

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
 
+#: Squeezing fewer channels than this saves no time, since vector units work on sixteen at once.
+NARROWEST_SQUEEZE = 64
+
 
 class UltralightConv(nn.Module):
     """A 1×1 squeeze to `delta` times the input channels, a depthwise 1-D kernel per axis, and a pointwise mix.
@@ -52,9 +55,7 @@ class UltralightConv(nn.Module):
         """The same convolution on `batch` volumes that are already a stack of slices."""
         # k×1 then 1×k equals one pass of their outer product, which reads memory half as often.
         kernel = self.taps[-2][:, None, :, None] * self.taps[-1][:, None, None, :]
-        slices = F.conv2d(
-            self.squeeze(slices), kernel, None, self.stride[-2:], self.padding[-2:], self.dilation[-2:], self.width
-        )
+        slices = _depthwise(self.squeeze(slices), kernel, self.stride[-2:], self.padding[-2:], self.dilation[-2:])
         if len(self.kernel_size) == 3 and (self.kernel_size[0], self.stride[0], self.padding[0]) != (1, 1, 0):
             slices = across_slices(self._depth_filter, slices, batch)
             if self.width == 1:  # reshaping forgets a single channel's layout, and every later layer would follow
@@ -63,8 +64,18 @@ class UltralightConv(nn.Module):
 
     def _depth_filter(self, pictures: Tensor) -> Tensor:
         kernel = self.taps[0][:, None, :, None]
-        stride, padding, dilation = (self.stride[0], 1), (self.padding[0], 0), (self.dilation[0], 1)
-        return F.conv2d(pictures, kernel, None, stride, padding, dilation, self.width)
+        return _depthwise(pictures, kernel, (self.stride[0], 1), (self.padding[0], 0), (self.dilation[0], 1))
+
+
+def _depthwise(
+    x: Tensor, kernel: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
+    channels = int(kernel.shape[0])
+    if max(dilation) > 1 and x.is_cpu and torch.is_autocast_enabled("cpu"):
+        # With dilation, oneDNN's bfloat16 kernel gives wrong weight gradients, or crashes.
+        with torch.autocast("cpu", enabled=False):
+            return F.conv2d(x.float(), kernel, None, stride, padding, dilation, channels)
+    return F.conv2d(x, kernel, None, stride, padding, dilation, channels)
 
 
 def _initial_taps(channels: int, length: int) -> nn.Parameter:
@@ -74,19 +85,3 @@ def _initial_taps(channels: int, length: int) -> nn.Parameter:
     taps = torch.randn(channels, length) * 0.7 / length**0.5
     taps[:, length // 2] += 0.7
     return nn.Parameter(taps)
-
-
-class UltralightUnit(nn.Module):
-    """An ultralight convolution, batch normalisation and ReLU, on a stack of slices."""
-
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Sequence[int], delta: float | None, residual: bool
-    ) -> None:
-        super().__init__()
-        self.conv = UltralightConv(in_channels, out_channels, kernel_size, delta=delta)
-        self.norm = nn.BatchNorm2d(out_channels)
-        self.residual = residual
-
-    def forward(self, slices: Tensor, batch: int = 1) -> Tensor:
-        out = self.norm(self.conv.on_slices(slices, batch))
-        return F.relu(out + slices if self.residual else out, inplace=True)

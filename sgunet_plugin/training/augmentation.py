@@ -33,6 +33,9 @@ class RandomChange(RandomizableTransform):
     def change(self, image: Tensor, label: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def white_noise(self, shape: Sequence[int]) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(int(self.R.randint(2**31))))
+
     def smooth_field(self, shape: Sequence[int], cells: Sequence[int]) -> Tensor:
         """Standard normal values at `cells` points along each axis, interpolated to `shape`."""
         weights = [linear_weights(np.linspace(0, n - 1, side), n) for side, n in zip(shape, cells, strict=True)]
@@ -40,7 +43,11 @@ class RandomChange(RandomizableTransform):
 
 
 class RandPatchd(RandomChange):
-    """Cuts a rotated, scaled, tilted and warped patch from a cached case. A share `foreground` is aimed at a label."""
+    """Cuts a rotated, scaled, tilted and warped patch from a cached case.
+
+    A share `foreground` is aimed at a label. A share `slab` has only a few of the case's slices, padded as a thin scan
+    is. A share `beyond` stretches the slices above or below every label, as if the scan went on there.
+    """
 
     def __init__(
         self,
@@ -51,37 +58,57 @@ class RandPatchd(RandomChange):
         scale: float = 0.2,
         tilt_degrees: float = 5,
         warp: float = 0.02,
+        slab: float = 0.0,
+        beyond: float = 0.0,
     ) -> None:
         super().__init__()
         self.size, self.spacing, self.foreground = np.array(size), np.array(spacing), foreground
         self.degrees, self.scale, self.tilt_degrees, self.warp = degrees, scale, tilt_degrees, warp
+        self.slab, self.beyond = slab, beyond
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
         shape = np.array(sample["label"].shape[1:])
         centre = self._centre(shape, sample["landmarks"])
         scales = np.exp(self.scale * (self.R.uniform(-0.8, 0.8) + self.R.uniform(-0.4, 0.4, 3)))
         offsets = (np.arange(self.size[0]) - (self.size[0] - 1) / 2) * scales[0]
-        # Whole slices, not blends of two, so that the image and its label stay true to each other.
-        slices = np.rint(centre[0] + offsets).astype(int)
+        slices, offsets = self._slices(centre[0], offsets, shape[0], sample["landmarks"])
         points = self._points(offsets, scales[1:]) + torch.tensor(centre[:0:-1].copy(), dtype=torch.float32)
         corners = points[[0, -1]].flatten(0, 2).T.contiguous()
         low = np.clip(corners.amin(1).floor().long().numpy(), 0, shape[:0:-1] - 1)
         high = np.clip(corners.amax(1).ceil().long().numpy() + 1, low + 1, shape[:0:-1])
-        grid = torch.addcmul(_pair((1 - 2 * low) / (high - low) - 1), points, _pair(2 / (high - low)))
-        region = (slice(None), slices.clip(0, shape[0] - 1), slice(low[1], high[1]), slice(low[0], high[0]))
+        grid = torch.addcmul(_floats((1 - 2 * low) / (high - low) - 1), points, _floats(2 / (high - low)))
+        region = (slice(None), slices, slice(low[1], high[1]), slice(low[0], high[0]))
 
         def cut(array: np.ndarray, mode: str) -> Tensor:
             block = torch.from_numpy(np.asarray(array[region])).transpose(0, 1).float()
             return F.grid_sample(block, grid, mode, align_corners=False).transpose(0, 1)
 
-        return {"image": cut(sample["image"], "bilinear"), "label": cut(sample["label"], "nearest").to(torch.uint8)}
+        image, label = cut(sample["image"], "bilinear"), cut(sample["label"], "nearest").to(torch.uint8)
+        return {"image": image, "label": label, "extra": sample.get("extra", False)}
 
     def _centre(self, shape: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
         centre = self.R.uniform(0, shape) - 0.5
         if len(landmarks) and self.R.rand() < self.foreground:
             centre = landmarks[self.R.randint(len(landmarks))] + self.R.uniform(-0.35, 0.35, 3) * self.size
+            # Toward the labels' middle, where a patch holds more of them and less air.
+            centre[1:] += self.R.uniform(0, 0.55) * (landmarks[:, 1:].mean(axis=0) - centre[1:])
         slack = np.maximum(shape - self.size, 0) / 2 + self.R.uniform(0, OVERHANG, 3) * self.size
         return np.clip(centre, (shape - 1) / 2 - slack, (shape - 1) / 2 + slack)
+
+    def _slices(
+        self, centre: float, offsets: np.ndarray, count: int, landmarks: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Whole slices, not blends of two, so that image and label stay true to each other; and their offsets."""
+        choice = self.R.rand()
+        if choice < self.beyond and len(landmarks):
+            first, last = (landmarks[:, 0].max() + 2, count) if self.R.rand() < 0.7 else (0, landmarks[:, 0].min() - 2)
+            there_and_back = np.abs((offsets / max(1, last - first) * self.R.uniform(0.5, 1)) % 2 - 1)
+            return (first + there_and_back * (last - first)).astype(int).clip(0, count - 1), offsets
+        if choice > 1 - self.slab:
+            half = self.R.uniform(0.04, 0.42) * len(offsets)
+            offsets = offsets.clip(-half, half)
+        slices = np.rint(centre + offsets).astype(int).clip(0, count - 1)
+        return slices, slices - centre
 
     def _points(self, offsets: np.ndarray, scales: np.ndarray) -> Tensor:
         """For each voxel of the patch, its (column, row) in the case, from the centre."""
@@ -91,21 +118,31 @@ class RandPatchd(RandomChange):
         matrix = rotation * pixel * scales / pixel[:, None] * [width / 2, height / 2]
         theta = torch.tensor(np.c_[matrix, np.zeros(2)][None], dtype=torch.float32)
         plane = F.affine_grid(theta, [1, 1, height, width], align_corners=False)
-        plane += self.warp * min(height, width) * self.smooth_field((height, width, 2), (5, 5, 2))
+        warp, twist = (
+            self.warp * min(height, width) * self.smooth_field((height, width, 2), (n, n, 2)) for n in (5, 4)
+        )
         slope = np.tan(np.radians(self.tilt_degrees) * self.R.standard_normal(2)) * self.spacing[0] / pixel
-        return plane + torch.tensor(offsets[:, None] * slope, dtype=torch.float32)[:, None, None]
+        # The warp changes from slice to slice, so that organs change their shape along the body too.
+        per_slice = _floats(slope) + twist * (2 / max(self.size[0], 8))
+        return torch.addcmul(plane + warp, _floats(offsets)[:, None, None, None], per_slice)
 
 
-def _pair(values: np.ndarray) -> Tensor:
+def _floats(values: np.ndarray) -> Tensor:
     return torch.tensor(values, dtype=torch.float32)
 
 
 class RandResolutiond(RandomChange):
     """Coarser voxels: thick slices along one axis, up to `thickest_mm`, or up to twice the size within the plane."""
 
-    def __init__(self, prob: float, spacing: Sequence[float], thickest_mm: float | None = None) -> None:
+    def __init__(
+        self,
+        prob: float,
+        spacing: Sequence[float],
+        thickest_mm: float | None = None,
+        axis_shares: Sequence[float] = (0.7, 0.2, 0.1),
+    ) -> None:
         super().__init__(prob)
-        self.spacing = np.array(spacing)
+        self.spacing, self.axis_shares = np.array(spacing), axis_shares
         self.thickest_mm = thickest_mm or 3 * min(spacing)
 
     def change(self, image: Tensor, label: Tensor) -> Tensor:
@@ -113,7 +150,7 @@ class RandResolutiond(RandomChange):
         if self.R.rand() < 0.4:
             factors[1:] = self.R.uniform(1, 2.2)
         else:
-            axis = self.R.choice(3, p=(0.7, 0.2, 0.1))
+            axis = self.R.choice(3, p=self.axis_shares)
             factors[axis] = max(1, self.R.uniform(0.4, 1) * self.thickest_mm / self.spacing[axis])
         weights = [self._down_and_up(side, factor) for side, factor in zip(image.shape[1:], factors, strict=True)]
         return torch.stack([torch.from_numpy(resample(channel.numpy(), weights)) for channel in image])
@@ -167,7 +204,7 @@ class RandNoised(RandomChange):
     def change(self, image: Tensor, label: Tensor) -> Tensor:
         if self.R.rand() < 0.3:
             image = image.lerp(blur_in_plane(image), -self.R.uniform(0, 1.5))
-        noise = torch.randn(image.shape, generator=torch.Generator().manual_seed(int(self.R.randint(2**31))))
+        noise = self.white_noise(image.shape)
         if self.R.rand() < 0.4:
             noise = blur_in_plane(noise).mul_(2)
         # Air lies far below the window, where noise cannot lift it.

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 from monai.transforms import Transform
 from tqdm import tqdm
@@ -36,7 +37,8 @@ class LoadCachedCased(Transform):
         self._spec_text = encode_spec(spec)
 
     def __call__(self, case: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: np.load(path, mmap_mode="r") for name, path in self._cached(case).items()}
+        arrays = {name: np.load(path, mmap_mode="r") for name, path in self._cached(case).items()}
+        return arrays | {"extra": case.get("extra", False)}
 
     def fill(self, cases: Sequence[Mapping[str, Any]]) -> None:
         with ThreadPoolExecutor(default_threads()) as pool:
@@ -58,7 +60,8 @@ class LoadCachedCased(Transform):
     def _preprocessed(self, case: Case) -> tuple[np.ndarray, ...]:
         with blaming(f"case {case['name']}"):
             scans, mask = read_case(case)
-            image, placement = preprocess(scans, self.spec)
+            spec = msgspec.structs.replace(self.spec, modality="other") if case.get("extra") else self.spec
+            image, placement = preprocess(scans, spec)
         label = _resample_labels(mask.voxels, placement)
         random = np.random.default_rng(0)
         found = [np.flatnonzero(label == output) for output in range(1, len(self.spec.labels) + 1)]

@@ -22,8 +22,10 @@ from sgunet_plugin.training.checkpoints import load_safely
 from sgunet_plugin.training.export import write_model
 
 DEFINITION_KEY = "sgunet_network"
-TRUSTED_PACKAGES = ("sgunet_plugin.nn.", "monai.networks.nets.")
+TRUSTED_PACKAGES = ("sgunet_plugin.nn.", "sgunet_plugin.training.backbones.", "monai.networks.nets.")
 WRAPPER_PREFIX = "network."
+#: More than any model has, so that a network built with this many shows which weights are its head.
+MAX_OUTPUTS = 257
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,20 @@ class TrainedNetwork:
         return cls(spec, description["definition"], description["spatial_dims"], weights, trained_on)
 
     def build(self) -> nn.Module:
-        options = dict(self.definition)
+        network = self.untrained()
+        load_weights(network, self.weights)
+        return network
+
+    def untrained(self, **changes: Any) -> nn.Module:
+        options = self.definition | changes
         target = str(options.pop("_target_", None))
         kind = locate(target) if target.startswith(TRUSTED_PACKAGES) else None
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise InputError(f"its network, {target}, is neither ours nor MONAI's; use the run's own model.onnx")
         try:
-            network = kind(**options)
+            return kind(**options)
         except (TypeError, ValueError) as error:
             raise InputError(f"its network cannot be built ({error})") from None
-        load_weights(network, self.weights)
-        return network
 
     def export(self, path: Path, network: nn.Module | None = None) -> None:
         network = network or self.build()
@@ -69,10 +74,13 @@ class TrainedNetwork:
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Every weight must be there; only a model file's lack of batch counters is forgiven."""
-    counters = {name: n for name, n in network.state_dict().items() if name.endswith("num_batches_tracked")}
+    """Every weight must be there. A model file lacks batch counters, and has a shared weight under only one name."""
+    state = network.state_dict(keep_vars=True)
+    counters = {name: n for name, n in state.items() if name.endswith("num_batches_tracked")}
+    given = {id(state[name]): tensor for name, tensor in weights.items() if name in state}
+    aliases = {name: given[id(tensor)] for name, tensor in state.items() if id(tensor) in given}
     try:
-        network.load_state_dict(counters | weights)
+        network.load_state_dict(counters | aliases | weights)
     except RuntimeError as error:
         raise InputError(f"its weights do not fit the network ({str(error)[:200]})") from None
 
@@ -128,11 +136,12 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
     old_rows = {label.name: row for row, label in enumerate(pretrained.spec.labels, 1)}
     rows = {0: 0} | {row: old_rows[label.name] for row, label in enumerate(spec.labels, 1) if label.name in old_rows}
     same_labels = list(old_rows) == [label.name for label in spec.labels]
-    state = network.state_dict()
+    state, wider = network.state_dict(), pretrained.untrained(out_channels=MAX_OUTPUTS).state_dict()
     for name, old in pretrained.weights.items():
-        if name in state and state[name].shape == old.shape and (same_labels or not name.startswith("head.")):
+        in_head = wider[name].shape != old.shape
+        if name in state and state[name].shape == old.shape and (same_labels or not in_head):
             state[name].copy_(old)
-        elif name in state and name.startswith("head.") and state[name].shape[1:] == old.shape[1:]:
+        elif name in state and in_head and state[name].shape[1:] == old.shape[1:]:
             state[name][list(rows)] = old[list(rows.values())]
         else:
             raise InputError(f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; match them")

@@ -12,7 +12,7 @@ from monai.transforms import Compose
 
 
 class PatchDataset(Dataset):
-    """`length` patches from `data`, except for a share that comes from `background`, scans with none of the labels."""
+    """`length` patches from `data`, but for the shares that come from `background` and `extra` cases, if any."""
 
     def __init__(
         self,
@@ -22,10 +22,14 @@ class PatchDataset(Dataset):
         seed: int,
         background: Sequence[Any] = (),
         background_share: float = 0.08,
+        extra: Sequence[Any] = (),
+        extra_share: float = 0.25,
     ) -> None:
         super().__init__(data, transform)
         self.length, self.seed, self.epoch = length, seed, 0
-        self.background, self.background_share = background, background_share
+        self.others = [
+            (cases, share) for cases, share in ((background, background_share), (extra, extra_share)) if cases
+        ]
 
     def __len__(self) -> int:
         return self.length if self.data else 0
@@ -34,7 +38,7 @@ class PatchDataset(Dataset):
         if index >= len(self):
             raise IndexError(index)
         random = np.random.default_rng([self.seed, self.epoch, get_rank(), index])
-        cases = self.background if self.background and random.random() < self.background_share else self.data
+        cases = next((cases for cases, share in self.others if random.random() < share), self.data)
         self.transform.set_random_state(int(random.integers(2**32)))
         return self.transform(cases[int(random.integers(len(cases)))])
 

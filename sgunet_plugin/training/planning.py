@@ -35,7 +35,10 @@ _STAND_IN = CaseFacts("", Grid((64, 64, 64), np.eye(4)), "", "", frozenset(), [T
 
 @dataclass(frozen=True)
 class Budget:
-    """What a preset is willing to spend. Voxels of a patch are counted after the stem."""
+    """What a preset is willing to spend. Voxels of a patch are counted after the stem.
+
+    A `backbone` halves every axis at every stage. Its tiles are no larger than its patches, which bounds its memory.
+    """
 
     spatial_dims: int
     stem_stride: int
@@ -43,6 +46,8 @@ class Budget:
     plane_side: int
     patch_voxels: int
     window: Sequence[float] = SOFT_TISSUE_WINDOW
+    backbone: bool = False
+    patch_size: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,9 @@ def make_plan(
     )
     shape = extent / chosen
     stem = budget.stem_stride if shape[1:].min() >= NARROWEST_STRIDED_PLANE else 1
-    wanted = np.array(_three("patch_size", patch_size) or _patch(shape, chosen, budget.patch_voxels * stem**2, budget))
-    strides = inherited[1] if inherited else _strides(wanted, chosen, stem, budget.spatial_dims)
+    given_patch = _three("patch_size", patch_size) or budget.patch_size
+    wanted = np.array(given_patch or _patch(shape, chosen, budget.patch_voxels * stem**2, budget))
+    strides = inherited[1] if inherited else _strides(wanted, chosen, stem, budget)
     divisor = np.array([1, *np.prod(strides, axis=0)][-3:])
     patch = np.maximum(1, np.round(wanted / divisor)).astype(int) * divisor
     patch[0] = patch[0] if len(strides[0]) == 3 else 1
@@ -94,7 +100,7 @@ def make_plan(
         orientation=orientation,
         spacing=tuple(chosen.tolist()),
         width_mm=(round(min(widths), 2), round(max(widths), 2)),
-        tiling=_tiling(patch, divisor),
+        tiling=_tiling(patch, divisor, 0 if budget.backbone else LARGEST_TILE_SIDE),
         **_licence(licence or selection.licence, inherited),
     )
     return Plan(spec, tuple(patch.tolist()), strides)
@@ -183,8 +189,10 @@ def _patch(shape: np.ndarray, spacing: np.ndarray, voxels: int, budget: Budget) 
     return patch.tolist()
 
 
-def _strides(patch: np.ndarray, spacing: np.ndarray, stem: int, spatial_dims: int) -> list[list[int]]:
+def _strides(patch: np.ndarray, spacing: np.ndarray, stem: int, budget: Budget) -> list[list[int]]:
     """Each stage halves the axes that are long enough and not already much coarser than the rest."""
+    if budget.backbone:
+        return [[2 if stage else 1] * budget.spatial_dims for stage in range(STAGES)]
     total = np.array([1, stem, stem])
     strides = [total.tolist()]
     while len(strides) < STAGES:
@@ -196,14 +204,12 @@ def _strides(patch: np.ndarray, spacing: np.ndarray, stem: int, spatial_dims: in
         total = total * stride
     if len(strides) < 2:
         raise InputError(f"a patch of {by(patch.round())} voxels is too small; give a larger --patch_size")
-    return [stride[-spatial_dims:] for stride in strides]
+    return [stride[-budget.spatial_dims :] for stride in strides]
 
 
-def _tiling(patch: np.ndarray, divisor: np.ndarray) -> Tiling:
-    """Whole planes, and as many slices as a patch has."""
-    plane = [
-        max(side, math.ceil(LARGEST_TILE_SIDE / step) * step) for side, step in zip(patch[1:], divisor[1:], strict=True)
-    ]
+def _tiling(patch: np.ndarray, divisor: np.ndarray, plane_side: int) -> Tiling:
+    """Whole planes up to `plane_side`, and as many slices as a patch has."""
+    plane = [max(side, math.ceil(plane_side / step) * step) for side, step in zip(patch[1:], divisor[1:], strict=True)]
     depth, height, width = (int(side) for side in (patch[0], *plane))
     return Tiling(
         size=(depth, height, width),

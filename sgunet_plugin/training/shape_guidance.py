@@ -77,7 +77,7 @@ class ShapeGuidance(nn.Module):
             logits = logits.float()
             probabilities = logits.sigmoid() if self.regions else logits.softmax(1)[:, 1 : self.organs + 1]
             predicted, true = self._reduce(probabilities, valid), self._reduce(self._masks(target), valid)
-            value = shape_loss(self.autoencoder.encode(predicted), self.autoencoder.encode(true))
+            value = self._shape_loss(predicted, true)
         self._pending = (predicted.detach(), true, progress)
         self.terms["shape"] = value.detach()
         return weight * value
@@ -92,12 +92,8 @@ class ShapeGuidance(nn.Module):
             return
         self.autoencoder.requires_grad_(True)
         with torch.autocast(true.device.type, enabled=False):
-            (from_predicted, latent), (from_true, true_latent) = self.autoencoder(predicted), self.autoencoder(true)
-            reconstruction = self.reconstruction_loss(from_true, true)
-            reconstruction = reconstruction + self.reconstruction_loss(from_predicted, predicted)
-            (reconstruction - self.theta2 * shape_loss(latent, true_latent)).backward()
+            self._own_loss(predicted, true).backward()
         self.autoencoder.requires_grad_(False)
-        self.terms["reconstruction"] = reconstruction.detach()
         self._update(progress)
 
     @torch.no_grad()
@@ -115,6 +111,15 @@ class ShapeGuidance(nn.Module):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self.steps = state["steps"]
+
+    def _shape_loss(self, predicted: Tensor, true: Tensor) -> Tensor:
+        return shape_loss(self.autoencoder.encode(predicted), self.autoencoder.encode(true))
+
+    def _own_loss(self, predicted: Tensor, true: Tensor) -> Tensor:
+        (from_predicted, latent), (from_true, true_latent) = self.autoencoder(predicted), self.autoencoder(true)
+        reconstruction = self.reconstruction_loss(from_true, true) + self.reconstruction_loss(from_predicted, predicted)
+        self.terms["reconstruction"] = reconstruction.detach()
+        return reconstruction - self.theta2 * shape_loss(latent, true_latent)
 
     def _masks(self, target: Tensor) -> Tensor:
         return target.float() if self.regions else organ_masks(target, self.organs)

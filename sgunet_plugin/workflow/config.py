@@ -101,7 +101,7 @@ def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """Every id, down to components, whose constructors check their own arguments."""
     for key, value in config.items():
         yield prefix + key
-        if key in ("train", "validate", "presets", "fast", "paper") and isinstance(value, dict):
+        if key in ("train", "validate", "presets", "fast", "paper", "vnet") and isinstance(value, dict):
             yield from _keys(value, f"{prefix}{key}::")
 
 

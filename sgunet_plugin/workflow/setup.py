@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,17 +19,24 @@ from sgunet_plugin.datasets.survey import CaseFacts
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.nn.convert import count_parameters
-from sgunet_plugin.nn.networks import FastSGUNet
+from sgunet_plugin.nn.networks import FastSGUNet, PaperSGUNet
 from sgunet_plugin.nn.volume_network import VolumeNetwork
 from sgunet_plugin.threads import default_threads
+from sgunet_plugin.training.backbones import BACKBONES, Backbone
 from sgunet_plugin.training.machine import keep_freed_memory
 from sgunet_plugin.training.network_files import TrainedNetwork, start_from
-from sgunet_plugin.training.planning import Plan
+from sgunet_plugin.training.planning import Budget, Plan
+from sgunet_plugin.workflow.config import choose
 
 logger = logging.getLogger(__name__)
 
 #: Nearly everything is background. Saying so from the start saves the first hundreds of steps.
 BACKGROUND_LOGIT = 3.0
+NETWORKS: dict[str, partial[nn.Module]] = {
+    "fast": partial(FastSGUNet),
+    "paper": partial(PaperSGUNet),
+    **{name: partial(Backbone, name=name) for name in BACKBONES},
+}
 
 
 def prepare_process(seed: Any, device: torch.device) -> None:
@@ -54,12 +62,27 @@ def join_process_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
-def network_like(pretrained: TrainedNetwork, name: str | None) -> Callable[..., nn.Module]:
-    """The pretrained network's class, with its options as defaults."""
-    if name is not None:
-        raise InputError("--pretrained brings its own network; leave out --network")
-    options = {name: value for name, value in pretrained.definition.items() if name != "_target_"}
-    return partial(type(pretrained.build()), **options)
+def network_maker(name: str | None, default: str, pretrained: TrainedNetwork | None) -> partial[nn.Module]:
+    """The network's class, with its name or the pretrained one's options as defaults."""
+    if pretrained:
+        if name is not None:
+            raise InputError("--pretrained brings its own network; leave out --network")
+        options = {key: value for key, value in pretrained.definition.items() if key != "_target_"}
+        return partial(type(pretrained.build()), **options)
+    return choose("network", name or default, NETWORKS)
+
+
+def budget_for(network: partial[nn.Module], preset: Mapping[str, Any], spatial_dims: int | None) -> Budget:
+    """A backbone has no strided stem, and is 2D as in the paper, except for the V-Net."""
+    budget = Budget(**preset)
+    if network.func is Backbone:
+        dims = 3 if network.keywords["name"] == "vnet" else 2
+        budget = replace(budget, backbone=True, stem_stride=1, spatial_dims=dims)
+    if inherited := network.keywords.get("strides"):
+        spatial_dims = len(inherited[0])
+    if spatial_dims is not None:
+        budget = replace(budget, spatial_dims=choose("spatial_dims", str(spatial_dims), {"2": 2, "3": 3}))
+    return budget
 
 
 def prepare_network(

@@ -19,6 +19,8 @@ from sgunet_plugin.training.shape_guidance import ShapeGuidance
 
 DEFAULT_EPOCHS = 200
 UNLIMITED_EPOCHS = 10**9
+#: Measuring the shape loss's share of the gradient costs about a step, so it is done once in this many.
+SHARE_INTERVAL = 150
 
 
 def epoch_limit(epochs: Any, minutes: Any) -> int:
@@ -70,8 +72,12 @@ class ShapeGuidedTrainer(SupervisedTrainer):
             logits, labels = to_slices(logits), to_slices(labels)
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         loss = segmentation = self.loss_function(logits, labels)
+        terms = {"segmentation": segmentation}
         if self.shape_guidance:
-            loss = loss + self.shape_guidance.loss(logits, labels, self.progress)
+            shape = self.shape_guidance.loss(logits, labels, self.progress)
+            loss = loss + shape
+            if self.state.iteration % SHARE_INTERVAL == 0 and shape.requires_grad and not dist.is_initialized():
+                terms["shape_share"] = gradient_share(shape, segmentation, self.network)
         self.fire_event(IterationEvents.LOSS_COMPLETED)
         self.optimizer.zero_grad()
         loss.backward()
@@ -84,7 +90,6 @@ class ShapeGuidedTrainer(SupervisedTrainer):
                 "Lower --learning_rate, and train into a new --output_dir"
             )
         self.optimizer.step()
-        terms = {"segmentation": segmentation}
         if self.shape_guidance:
             self.shape_guidance.step()
             terms |= self.shape_guidance.terms
@@ -109,6 +114,16 @@ class ShapeGuidedTrainer(SupervisedTrainer):
     def _stop_if_done(self) -> None:
         if self.progress >= 1 and self.minutes is not None:
             self.terminate()
+
+
+def gradient_share(term: Tensor, rest: Tensor, network: nn.Module) -> Tensor:
+    """The length of `term`'s gradient on the network's weights, over the sum of that and `rest`'s."""
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    own, other = (
+        nn.utils.get_total_norm(torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True))
+        for loss in (term, rest)
+    )
+    return own / (own + other)
 
 
 def at_one_offset(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
