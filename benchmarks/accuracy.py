@@ -8,12 +8,12 @@ import argparse
 import json
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from variations import VARIATIONS, Pair
+from variations import ABSENCES, VARIATIONS, Pair
 
 from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case
@@ -27,6 +27,8 @@ from sgunet_plugin.inference.model import Model
 
 CONFIGS = Path(__file__).parents[1] / "bundle" / "configs"
 DATASETS = {"CT": ["btcv_ct"], "MR": ["chaos_mr_t2", "chaos_mr_t1"]}
+PARTS_OF_SCANS = ("20 slices", "chest")
+SLIVER_ML = 2
 TOTALSEGMENTATOR_LABELS = {1: 5, 2: 2, 3: 3, 4: 1, 5: 7}
 
 
@@ -40,11 +42,27 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def dice(model: Model, scan: Volume, truth: Volume) -> list[float]:
-    """NaN for an organ that is in neither mask."""
-    mask = model.segment([scan]).voxels
-    pairs = [(mask == value, truth.voxels == value) for value in model.spec.names]
-    return [2 * (a & b).sum() / total if (total := a.sum() + b.sum()) else np.nan for a, b in pairs]
+def dice(mask: Volume, truth: Volume, labels: Iterable[int]) -> list[float]:
+    """NaN for an organ of which the scan has less than a sliver."""
+    pairs = [(mask.voxels == value, truth.voxels == value) for value in labels]
+    sliver = SLIVER_ML / truth.grid.voxel_ml
+    return [2 * (a & b).sum() / (a.sum() + b.sum()) if b.sum() >= sliver else np.nan for a, b in pairs]
+
+
+def report_variations(model: Model, dataset: str, pairs: list[Pair]) -> None:
+    header(dataset, *model.spec.names.values())
+    masks, labels = [model.segment([scan]) for scan, _ in pairs], list(model.spec.names)
+    plain = np.array([dice(mask, truth, labels) for mask, (_, truth) in zip(masks, pairs, strict=True)])
+    row("as it is", *(f"{organ.mean():.3f} ({organ.min():.2f}–{organ.max():.2f})" for organ in plain.T))
+    for name, vary in VARIATIONS[model.spec.modality].items():
+        changes = []
+        for (scan, truth), mask, before in zip(pairs, masks, plain, strict=True):
+            varied, varied_truth = vary(scan, truth)
+            if name in PARTS_OF_SCANS:  # an organ's tip scores less than the whole, whatever else is in view
+                before = dice(vary(mask, truth)[0], varied_truth, labels)
+            changes.append(np.subtract(dice(model.segment([varied]), varied_truth, labels), before))
+        means = np.ma.masked_invalid(changes).mean(axis=0)
+        row(name, *("" if mean is np.ma.masked else f"{mean:+.3f}" for mean in means))
 
 
 def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[int, int]]]:
@@ -70,17 +88,21 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--model", default="ct")
     parser.add_argument("--fold", default=0)
-    parser.add_argument("--parts", nargs="+", default=["variations", "outside", "no_abdomen"])
+    parser.add_argument("--parts", nargs="+", default=["variations", "absences", "outside", "no_abdomen"])
     options = parser.parse_args()
     model = Model(options.model)
     modality, names = model.spec.modality, list(model.spec.names.values())
 
-    for dataset in DATASETS[modality] if "variations" in options.parts else ():
-        header(dataset, *names)
+    for dataset in DATASETS[modality]:
         cases = map(read_case, select(options.data / dataset, options.fold, names).validation)
         pairs: list[Pair] = [(scans[0], truth) for scans, truth in cases]
-        for name, vary in VARIATIONS[modality].items():
-            row(name, *np.nanmean([dice(model, *vary(*pair)) for pair in pairs], axis=0).tolist())
+        if "variations" in options.parts:
+            report_variations(model, dataset, pairs)
+        if "absences" in options.parts:
+            header(dataset, "Millilitres of what is not there, by patient")
+            for name, (vary, absent) in ABSENCES[modality].items():
+                masks = [model.segment([vary(*pair)[0]]) for pair in pairs]
+                row(name, ", ".join(f"{np.isin(m.voxels, absent).sum() * m.grid.voxel_ml:.1f}" for m in masks))
 
     if modality == "CT" and "outside" in options.parts:
         header("Outside scan", *names)

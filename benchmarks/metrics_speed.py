@@ -1,0 +1,41 @@
+"""Time our metrics beside MONAI's, on a 512×512×220 pair of masks in memory: a phantom's, and a shifted copy."""
+
+import timeit
+from dataclasses import replace
+
+import numpy as np
+import torch
+from harness import SIDE, SLICES, SPACING
+from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
+
+from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
+from sgunet_plugin.evaluation.metrics import score_case
+
+
+def main() -> None:
+    reference = make_phantom(grid=phantom_grid((SLICES, SIDE, SIDE), SPACING), noise_hu=0)[1]
+    prediction = replace(reference, voxels=np.roll(reference.voxels, (1, 2, -3), (0, 1, 2)))
+    labels = {value: value for value in reference.names}
+
+    def ours() -> list[list[float | None]]:
+        scores = score_case(prediction, reference, labels).values()
+        return [[organ[metric] for metric in ("dice", "assd_mm", "mssd_mm")] for organ in scores]
+
+    def monai() -> list[list[float]]:
+        pairs = ([torch.from_numpy(m.voxels == value)[None, None] for m in (prediction, reference)] for value in labels)
+        return [
+            [
+                compute_dice(*pair).item(),
+                compute_average_surface_distance(*pair, True, symmetric=True, spacing=SPACING).item(),
+                compute_hausdorff_distance(*pair, True, spacing=SPACING).item(),
+            ]
+            for pair in pairs
+        ]
+
+    print(f"Largest difference: {np.abs(np.subtract(ours(), monai())).max():.1e}")
+    for name, score in (("Ours, six metrics", ours), ("MONAI's Dice, ASSD and MSSD", monai)):
+        print(f"{name}: {min(timeit.repeat(score, number=1, repeat=3)):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
