@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-SOURCES := $(shell find sgunet_plugin nnunet_trainers -type f -not -path '*/__pycache__/*')
+SOURCES := $(shell find bundle sgunet_plugin nnunet_trainers -type f -not -path '*/__pycache__/*')
 export PATH := $(BIN):$(PATH):/usr/sbin
 
-.PHONY: install demo test test-full lint
+.PHONY: install demo test test-full test-install lint
 
 install: $(VENV)/.project
 
@@ -13,11 +13,15 @@ demo: install
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(if $(SCAN),--scan "$(SCAN)")
 
 test: lint
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest -m "not full and not install"
 
 # Set SGUNET_DATA for the tests on real scans. Tests whose program is missing skip, and say so.
 test-full: lint
-	$(BIN)/pytest -rs
+	$(BIN)/pytest -rs -m "not install"
+
+# Installs the last commit as users would, from a wheel and from a git URL, into clean environments.
+test-install: install
+	$(BIN)/pytest -rs -m install
 
 lint: install
 	$(BIN)/ruff check .

@@ -112,7 +112,7 @@ def export(run: Run, folder: Path) -> Result:
 
 
 def segment(model: Path, scans: Path, masks: Path) -> Result:
-    import sgunet_plugin.inference.api
+    import sgunet_plugin.api
     from sgunet_plugin.inference.model import Model
 
     def segment_all() -> None:

@@ -119,7 +119,8 @@ def head_or_neck(grid: Grid, neck: bool = False) -> Volume:
     values = np.select([radius < 0.88, radius < 0.96, radius < 1.02], [55, -90, 0] if neck else [35, 1000, 0], -1000)
     parts = [((12, 0), 16, 600), ((-30, 0), 11, -1000), ((-12, 30), 8, 180), ((-12, -30), 8, 180)]
     for centre, size, level in parts if neck else ():
-        values[np.linalg.norm(centred[..., 1:] - centre, axis=-1).T < size] = level
+        inside = np.linalg.norm(centred[..., 1:] - centre, axis=-1) < size
+        values[inside.T] = level
     return Volume(values + np.random.default_rng(0).normal(0, 6, grid.shape), grid)
 
 

@@ -23,6 +23,23 @@ def atomic_output(path: Path, name: str | None = None) -> Iterator[Path]:
         partial.replace(path)
 
 
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder`, which must be new or empty, once the block has succeeded."""
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: it exists already; remove it, or choose another name")
+    check_writable(folder.parent)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.parent) as scratch:
+        partial = Path(scratch, folder.name)
+        partial.mkdir()
+        yield partial
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_output(path) as partial:
         partial.write_text(text, encoding="utf-8")

@@ -264,6 +264,18 @@ def test_fine_tuning_starts_from_a_model_files_weights_and_matches_labels_by_nam
     torch.testing.assert_close(new["head.weight"][:2], old["head.weight"][[0, 4]])
 
 
+def test_the_command_writes_out_a_bundle_that_runs_with_its_weights(finished, dataset, tmp_path):
+    folder, scan = tmp_path / "é bundle", dataset / "imagesTs" / "phantom_06_0000.nii.gz"
+    main(["bundle", str(folder), "--model", str(finished / "model.onnx")])
+    assert {path.name for path in (folder / "configs").iterdir()} == {path.name for path in CONFIGS.iterdir()}
+    config = str(folder / "configs" / "inference.json")
+    monai.bundle.run(config_file=config, dataset_dir=str(scan), output_dir=str(tmp_path / "masks"))
+    expected = np.asarray(sgunet_plugin.segment(scan, folder).dataobj).T
+    assert expected.any() and np.array_equal(read_mask(tmp_path / "masks" / scan.name).voxels, expected)
+    with pytest.raises(SystemExit, match="exists already"):
+        main(["bundle", str(folder)])
+
+
 def test_two_processes_train_one_model_and_one_saae(dataset, tmp_path):
     launcher = [
         "-m",

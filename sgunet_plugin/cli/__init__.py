@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from sgunet_plugin import __version__
-from sgunet_plugin.cli import evaluate, export, import_, segment
+from sgunet_plugin.cli import bundle, evaluate, export, import_, segment
 from sgunet_plugin.errors import exit_with_one_line
 
-COMMANDS = {"segment": segment, "evaluate": evaluate, "import": import_, "export": export}
+COMMANDS = {"segment": segment, "evaluate": evaluate, "import": import_, "export": export, "bundle": bundle}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

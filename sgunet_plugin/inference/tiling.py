@@ -67,9 +67,11 @@ def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, threads: 
             # The body goes on beyond a thin slab. Air there would look like its end, where organs are not.
             block = np.pad(block, [(0, 0), paddings[0], (0, 0), (0, 0)], "edge")
             paddings = ((0, 0), *paddings[1:])
-        logits = network(np.pad(block, [(0, 0), *paddings])[None])[0]
-        if len(logits) != len(margins) + 1 or not np.isfinite(logits.sum()):
-            raise InputError("the model's scores are not finite or do not fit its labels; export it again")
+        block = np.pad(block, [(0, 0), *paddings])
+        logits = network(block[None])[0]
+        expected = (len(margins) + 1, *np.floor_divide(block.shape[1:], tiling.stride))
+        if logits.shape != expected or not np.isfinite(logits.sum()):
+            raise InputError("the model's scores are not finite or do not fit its metadata; export it again")
         part = logits[(slice(1, None), *crops)] - logits[(slice(1), *crops)]
         for axis, axis_weights in enumerate(weights):
             if len(axes[axis]) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc import locate
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import onnx
@@ -17,6 +17,7 @@ from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.inference.spec import FORMAT_VERSION, METADATA_KEY, ModelSpec, decode_spec, encode_spec
+from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
 from sgunet_plugin.training.checkpoints import load_safely
 from sgunet_plugin.training.export import write_model
@@ -26,6 +27,12 @@ TRUSTED_PACKAGES = ("sgunet_plugin.nn.", "sgunet_plugin.training.backbones.", "m
 WRAPPER_PREFIX = "network."
 #: More than any model has, so that a network built with this many shows which weights are its head.
 MAX_OUTPUTS = 257
+
+
+class _Origin(msgspec.Struct):
+    definition: dict[str, Any]
+    spatial_dims: Literal[2, 3]
+    trained_on: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,16 @@ class TrainedNetwork:
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any], weights: dict[str, Tensor]) -> "TrainedNetwork":
-        spec, trained_on = decode_spec(description["spec"]), description.get("trained_on", ())
-        return cls(spec, description["definition"], description["spatial_dims"], weights, trained_on)
+        try:
+            origin, spec = msgspec.convert(description, _Origin), msgspec.convert(description.get("spec"), str)
+        except msgspec.ValidationError as error:
+            raise InputError(f"its description of the network is damaged ({error}); export it again") from None
+        return cls(decode_spec(spec), origin.definition, origin.spatial_dims, weights, origin.trained_on)
 
     def build(self) -> nn.Module:
+        with torch.device("meta"):  # takes no memory, however large a network the definition claims
+            if count_parameters(self.untrained()) > sum(tensor.numel() for tensor in self.weights.values()):
+                raise InputError("its weights are too few for the network that it names; export it again")
         network = self.untrained()
         load_weights(network, self.weights)
         return network
@@ -64,7 +77,7 @@ class TrainedNetwork:
             raise InputError(f"its network, {target}, is neither ours nor MONAI's; use the run's own model.onnx")
         try:
             return kind(**options)
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # whatever a constructor makes of arguments from a file
             raise InputError(f"its network cannot be built ({error})") from None
 
     def export(self, path: Path, network: nn.Module | None = None) -> None:
@@ -128,7 +141,16 @@ def _from_model_file(path: Path) -> TrainedNetwork:
     weights = {
         n.removeprefix(WRAPPER_PREFIX): torch.tensor(a) for n, a in arrays.items() if n.startswith(WRAPPER_PREFIX)
     }
-    return TrainedNetwork(spec=opened.spec, weights=weights, **json.loads(opened.metadata[DEFINITION_KEY]))
+    with blaming(path):
+        return TrainedNetwork.from_description(origin_of(opened) | {"spec": opened.metadata[METADATA_KEY]}, weights)
+
+
+def origin_of(model: Model) -> dict[str, Any]:
+    """What a model file says of its network and training; nothing, if it did not come from the bundle."""
+    try:
+        return msgspec.json.decode(model.metadata.get(DEFINITION_KEY, "{}"), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise InputError(f"{model.path}: its metadata is damaged ({error}); export it again") from None
 
 
 def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> None:
@@ -136,7 +158,9 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
     old_rows = {label.name: row for row, label in enumerate(pretrained.spec.labels, 1)}
     rows = {0: 0} | {row: old_rows[label.name] for row, label in enumerate(spec.labels, 1) if label.name in old_rows}
     same_labels = list(old_rows) == [label.name for label in spec.labels]
-    state, wider = network.state_dict(), pretrained.untrained(out_channels=MAX_OUTPUTS).state_dict()
+    with torch.device("meta"):
+        wider = pretrained.untrained(out_channels=MAX_OUTPUTS).state_dict()
+    state = network.state_dict()
     for name, old in pretrained.weights.items():
         in_head = wider[name].shape != old.shape
         if name in state and state[name].shape == old.shape and (same_labels or not in_head):

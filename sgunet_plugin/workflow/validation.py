@@ -23,7 +23,7 @@ from sgunet_plugin.inference.postprocessing import postprocess
 from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import Label, ModelSpec
 from sgunet_plugin.inference.tiling import predict_margins
-from sgunet_plugin.training.network_files import DEFINITION_KEY
+from sgunet_plugin.training.network_files import origin_of
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], outpu
     if (folder / "model.onnx").exists():
         raise InputError(f"{folder}: it holds a run, whose scores this would replace; choose another --output_dir")
     cases = selection.validation or selection.train
-    seen = json.loads(loaded.metadata.get(DEFINITION_KEY, "{}")).get("trained_on", ())
+    seen = origin_of(loaded).get("trained_on", ())
     for case in (case for case in facts[-len(cases) :] if case.scan_digest in seen):
         raise InputError(
             f"case {case.name}: the model trained on it, so its score would mislead; choose another --fold"

@@ -1,7 +1,6 @@
 """Writing a published dataset in nnU-Net's raw layout, whole or not at all."""
 
 import json
-import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ from tqdm import tqdm
 from sgunet_plugin.datasets.importers.published import Published
 from sgunet_plugin.datasets.importers.splits import split_patients
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.files import PARTIAL_PREFIX, check_writable, write_text
+from sgunet_plugin.files import atomic_folder, write_text
 from sgunet_plugin.imaging.dicom.regular import on_regular_grid
 from sgunet_plugin.imaging.io import write_volume
 from sgunet_plugin.imaging.organs import ABNORMAL_STRUCTURE, coding
@@ -23,10 +22,6 @@ def write_dataset(
     dataset: Published, folder: Path, test_cases: int | None, whole_organ: bool, threads: int
 ) -> tuple[str, list[str]]:
     """Returns a summary, and a note on each thing that was changed, left out or could not be confirmed."""
-    folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: it exists already; remove it, or choose another name")
-    check_writable(folder.parent)
     if whole_organ and [coding(name).category == ABNORMAL_STRUCTURE for name in dataset.labels] != [False, True]:
         raise InputError(f"--whole-organ needs an organ and its tumours, not {', '.join(dataset.labels)}; leave it out")
     training, folds = split_patients(dataset, test_cases)
@@ -39,9 +34,7 @@ def write_dataset(
     }
     parts = dict.fromkeys(sorted(dataset.cases), "Ts") | dict.fromkeys(training, "Tr")
     notes = {name: [reason] for name, reason in dataset.left_out.items()}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.parent) as scratch:
-        partial = Path(scratch, folder.name)
+    with atomic_folder(folder) as partial:
         with ThreadPoolExecutor(threads) as pool:
             try:
                 done = pool.map(lambda name: _write_case(dataset, name, parts[name], partial, whole_organ), parts)
@@ -51,9 +44,6 @@ def write_dataset(
         if len(training) > 1:
             write_text(partial / "splits_final.json", json.dumps(msgspec.to_builtins(folds), indent=2))
         write_text(partial / "dataset.json", json.dumps(description, indent=2))
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
     labelled = len(parts.keys() & dataset.patients)
     counts = f"{len(training)} for training, {labelled - len(training)} held out, {len(parts) - labelled} unlabelled"
     return f"{folder}: {counts}", _by_note(notes)
