@@ -1,7 +1,7 @@
-"""Dice of a shipped model on a validation fold, with simulated variations, on outside scans, and where no organ is.
+"""Dice of an abdominal model on a validation fold, with simulated variations, on outside scans, and where no organ is.
 
-DATA holds btcv_ct, chaos_mr_t1, chaos_mr_t2, no_abdomen and as_published.tar.xz. Give a fold that the model was
-not trained on.
+DATA holds btcv_ct, chaos_mr_t1, chaos_mr_t2, no_abdomen and as_published.tar.xz. The shipped models trained on
+every fold, so `variations` needs a model that left one out.
 """
 
 import argparse
@@ -16,14 +16,15 @@ from PIL import Image
 from variations import ABSENCES, VARIATIONS, Pair
 
 from sgunet_plugin.datasets.selection import select
-from sgunet_plugin.datasets.survey import read_case
-from sgunet_plugin.errors import InputError
+from sgunet_plugin.datasets.survey import read_case, survey
+from sgunet_plugin.errors import InputError, exit_with_one_line
 from sgunet_plugin.evaluation.metrics import score_case
 from sgunet_plugin.imaging.dicom.read import read_series
 from sgunet_plugin.imaging.dicom.series import find_series
 from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.workflow.validation import check_unseen
 
 CONFIGS = Path(__file__).parents[1] / "bundle" / "configs"
 DATASETS = {"CT": ["btcv_ct"], "MR": ["chaos_mr_t2", "chaos_mr_t1"]}
@@ -93,10 +94,12 @@ def main() -> None:
     model = Model(options.model)
     modality, names = model.spec.modality, list(model.spec.names.values())
 
-    for dataset in DATASETS[modality]:
-        cases = map(read_case, select(options.data / dataset, options.fold, names).validation)
+    for dataset in DATASETS[modality] if {"variations", "absences"} & {*options.parts} else ():
+        selection = select(options.data / dataset, options.fold, names)
+        cases = map(read_case, selection.validation)
         pairs: list[Pair] = [(scans[0], truth) for scans, truth in cases]
         if "variations" in options.parts:
+            check_unseen(model, survey(selection)[len(selection.train) :])
             report_variations(model, dataset, pairs)
         if "absences" in options.parts:
             header(dataset, "Millilitres of what is not there, by patient")
@@ -125,4 +128,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with exit_with_one_line():
+        main()

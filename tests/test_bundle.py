@@ -264,6 +264,18 @@ def test_fine_tuning_starts_from_a_model_files_weights_and_matches_labels_by_nam
     torch.testing.assert_close(new["head.weight"][:2], old["head.weight"][[0, 4]])
 
 
+def test_an_extra_dataset_changes_the_run_but_cannot_leak_a_validation_scan(dataset, tmp_path):
+    extra = shutil.copytree(dataset, tmp_path / "extra")
+    plain = train(dataset, tmp_path / "plain", **BRIEF)["trained"]
+    settings = BRIEF | {"extra_dataset_dir": str(extra), "train#dataset#extra_share": 1}
+    mixed = train(dataset, tmp_path / "mixed", **settings)["trained"]
+    assert mixed["trained_on"] == plain["trained_on"]  # cases named like a validation case are left out
+    assert not torch.equal(mixed["weights"]["head.weight"], plain["weights"]["head.weight"])
+    for path in list(extra.glob("*Tr/phantom_00*")):
+        path.rename(path.with_name(path.name.replace("phantom_00", "copy")))
+    assert "same scan as extra/copy" in refusal(train, dataset, tmp_path / "leak", **settings)
+
+
 def test_the_command_writes_out_a_bundle_that_runs_with_its_weights(finished, dataset, tmp_path):
     folder, scan = tmp_path / "é bundle", dataset / "imagesTs" / "phantom_06_0000.nii.gz"
     main(["bundle", str(folder), "--model", str(finished / "model.onnx")])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from voxel_orders import ORDERS, reordered
 
-from sgunet_plugin.datasets.phantoms import phantom_grid
+from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.imaging.resampling import linear_weights, resample
 from sgunet_plugin.imaging.volume import Grid, Volume
 from sgunet_plugin.inference.model import Model
@@ -102,6 +102,23 @@ def test_piece_rules_drop_specks_but_not_half_an_organ_or_what_the_edge_cuts():
     assert pieces_left(organ, speck) == [False]
     assert pieces_left(organ, np.s_[:2, 15:17, 15:17]) == [True]
     assert pieces_left(organ, np.s_[:6, 1:7, 1:7], np.s_[:2, 12:15, 12:15]) == [True, True]
+
+
+@pytest.mark.parametrize("start", [0, 5], ids=["cut by the edge", "inside"])
+def test_an_organ_that_the_network_is_nowhere_sure_of_is_dropped(start):
+    for min_ml, kept in ((30, False), (0, True)):
+        margins = np.full((1, 20, 20, 20), -5, np.float32)
+        margins[0, start : start + 6, 4:12, 4:12] = 1
+        drop_pieces(margins, [Label(value=1, name="organ", min_share=0.25, min_ml=min_ml)], voxel_ml=1)
+        assert (margins > 0).any() == kept
+
+
+def test_a_labels_bias_moves_its_outline(phantom_model):
+    model, scan = Model(phantom_model), make_phantom(5)[0]
+    plain = np.bincount(model.segment([scan]).voxels.ravel())
+    liver, *others = model.spec.labels
+    model.spec = msgspec.structs.replace(model.spec, labels=(msgspec.structs.replace(liver, bias=2.0), *others))
+    assert 1.01 * plain[1] < np.count_nonzero(model.segment([scan]).voxels == 1) < 1.5 * plain[1]
 
 
 @pytest.mark.parametrize(

@@ -55,16 +55,26 @@ def read_case(case: Case) -> tuple[list[Volume], Volume]:
 
 def survey(selection: Selection) -> list[CaseFacts]:
     """Facts about the training cases, then the validation ones. Raises for the first case at fault."""
-    cases = [*selection.train, *selection.validation]
-    with ThreadPoolExecutor(default_threads()) as pool:
-        try:
-            facts = list(tqdm(pool.map(_facts, cases), "Checking cases", len(cases), leave=False, disable=None))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    facts = _read_all([*selection.train, *selection.validation])
     if selection.train and not any(case.classes for case in facts[: len(selection.train)]):
         raise InputError("no training case's mask holds any of the labels; check the masks and --labels")
     _check_no_leak(facts[: len(selection.train)], facts[len(selection.train) :])
     return facts
+
+
+def training_digests(selection: Selection, facts: Sequence[CaseFacts]) -> list[str]:
+    """Of every labelled scan that training sees. The extra cases are checked here."""
+    extra = _read_all(selection.extra)
+    _check_no_leak(extra, facts[len(selection.train) :])
+    return [case.scan_digest for case in (*facts[: len(selection.train)], *extra)]
+
+
+def _read_all(cases: Sequence[Case]) -> list[CaseFacts]:
+    with ThreadPoolExecutor(default_threads()) as pool:
+        try:
+            return list(tqdm(pool.map(_facts, cases), "Checking cases", len(cases), leave=False, disable=None))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _facts(case: Case) -> CaseFacts:

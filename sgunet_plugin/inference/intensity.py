@@ -81,4 +81,6 @@ def clipped(scan: Volume, slab: slice, window: tuple[float, float], floor: float
     values = scan.values(slab)
     if floor is not None:
         values[values <= floor] = FAT_HU
-    return np.fmin(np.fmax(values, window[0], out=values), window[1], out=values)
+    if scan.voxels.dtype.kind == "f":
+        np.copyto(values, window[0], where=np.isnan(values))
+    return values.clip(*np.array(window, np.float32), out=values)

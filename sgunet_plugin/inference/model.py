@@ -85,6 +85,7 @@ def _open_session(path: Path, threads: int, device: str) -> onnxruntime.Inferenc
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = FATAL_ONLY
+    options.enable_mem_pattern = False  # it would take a second set of buffers, and fresh memory is slow
     options.add_session_config_entry("session.force_spinning_stop", "1")
     content = path.read_bytes()  # given bytes, it cannot follow a model's references to other files
     try:

@@ -14,6 +14,8 @@ from sgunet_plugin.threads import for_each
 DROPPED_MARGIN = -4.0
 #: Pieces that the scan's edge cuts may join outside it, so they need only this fraction of a label's `min_share`.
 CUT_PIECE_ALLOWANCE = 0.2
+#: Only voxels that beat the background by this much, odds of 7 to 1, count toward a label's `min_ml`.
+SURE_MARGIN = 2.0
 
 Box = tuple[slice, ...]
 
@@ -21,6 +23,9 @@ Box = tuple[slice, ...]
 def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1) -> np.ndarray:
     """The label of each of the scan's voxels. `margins` is used up."""
     margins, weights = placement.to_scan(margins, spec.tiling.stride)
+    for margin, label in zip(margins, spec.labels, strict=True):
+        if label.bias:
+            margin += label.bias
     drop_pieces(margins, spec.labels, placement.voxel_ml * math.prod(spec.tiling.stride))
     last_wins = spec.nnunet is not None and spec.nnunet.regions
     return paint(margins, weights, [label.value for label in spec.labels], threads, last_wins)
@@ -61,7 +66,8 @@ def _rejected(
     for axis, index in edges:
         cut[pieces.take(index, axis)] = True
     keep = evidence >= evidence[main] * label.min_share * np.where(cut & cut[main], CUT_PIECE_ALLOWANCE, 1)
-    if np.count_nonzero(pieces == main) * voxel_ml < label.min_ml and not cut[main]:
+    sure_ml = np.count_nonzero((pieces == main) & (margin > SURE_MARGIN)) * voxel_ml
+    if sure_ml < label.min_ml and not (cut[main] and sure_ml):
         keep[:] = False
     keep[0] = True
     return ~keep[pieces]

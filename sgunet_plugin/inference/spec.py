@@ -39,14 +39,15 @@ class Channel(Record, frozen=True):
 class Label(Record, frozen=True):
     """One output, and its postprocessing.
 
-    Pieces with less than `min_share` of the main piece's summed scores are dropped. So is the whole label if the main
-    piece is under `min_ml` and the scan's edge does not cut it.
+    `bias` is added to its scores. Pieces with less than `min_share` of the main piece's summed scores are dropped. So
+    is the whole label if the network is sure of under `min_ml` of the main piece or, if the scan's edge cuts it, of none.
     """
 
     value: Annotated[int, Meta(ge=1, le=65535)]
     name: str
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     min_ml: Annotated[float, Meta(ge=0)] = 0.0
+    bias: Annotated[float, Meta(ge=-3, le=3)] = 0.0
 
 
 class Tiling(Record, frozen=True):

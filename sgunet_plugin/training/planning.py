@@ -69,6 +69,7 @@ def make_plan(
     patch_size: Sequence[int] | None = None,
     inherited: tuple[ModelSpec, list[list[int]]] | None = None,
     licence: str | None = None,
+    tile_step: float = TILE_STEP,
 ) -> Plan:
     """Only training cases shape the plan. `inherited` is a pretrained model's view of a scan, which is kept."""
     facts = facts or [_STAND_IN]  # MONAI builds every component just to check that it is there
@@ -100,7 +101,7 @@ def make_plan(
         orientation=orientation,
         spacing=tuple(chosen.tolist()),
         width_mm=(round(min(widths), 2), round(max(widths), 2)),
-        tiling=_tiling(patch, divisor, 0 if budget.backbone else LARGEST_TILE_SIDE),
+        tiling=_tiling(patch, divisor, 0 if budget.backbone else LARGEST_TILE_SIDE, tile_step),
         **_licence(licence or selection.licence, inherited),
     )
     return Plan(spec, tuple(patch.tolist()), strides)
@@ -207,12 +208,14 @@ def _strides(patch: np.ndarray, spacing: np.ndarray, stem: int, budget: Budget) 
     return [stride[-budget.spatial_dims :] for stride in strides]
 
 
-def _tiling(patch: np.ndarray, divisor: np.ndarray, plane_side: int) -> Tiling:
+def _tiling(patch: np.ndarray, divisor: np.ndarray, plane_side: int, slice_step: float) -> Tiling:
     """Whole planes up to `plane_side`, and as many slices as a patch has."""
+    if not (isinstance(slice_step, int | float) and 0.125 <= slice_step <= 1):
+        raise InputError(f"--tile_step is {slice_step!r}; give a share of a tile's slices, from 0.125 to 1")
     plane = [max(side, math.ceil(plane_side / step) * step) for side, step in zip(patch[1:], divisor[1:], strict=True)]
     depth, height, width = (int(side) for side in (patch[0], *plane))
     return Tiling(
         size=(depth, height, width),
-        step=(max(1, depth * TILE_STEP), height * TILE_STEP, width * TILE_STEP),
+        step=(max(1, depth * slice_step), height * TILE_STEP, width * TILE_STEP),
         divisor=tuple(divisor.tolist()),
     )

@@ -10,7 +10,8 @@ from ignite.distributed import get_rank
 from ignite.engine import Events
 from torch import nn
 
-from sgunet_plugin.datasets.survey import CaseFacts
+from sgunet_plugin.datasets.selection import Selection
+from sgunet_plugin.datasets.survey import CaseFacts, training_digests
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.inference.spec import FORMAT_VERSION, ModelSpec, encode_spec
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
@@ -28,6 +29,7 @@ FREE_SETTINGS = {
     "bundle_root",
     "data_root",
     "dataset_dir",
+    "extra_dataset_dir",
     "output_dir",
     "device",
     "workers",
@@ -44,21 +46,21 @@ class Run:
         folder: RunFolder,
         plan: Plan,
         facts: Sequence[CaseFacts],
-        training_cases: int,
+        selection: Selection,
         network: nn.Module,
         pretrained: TrainedNetwork | None,
     ) -> None:
         self.folder, self.plan, self.network = folder, plan, network
         inherited = pretrained.trained_on if pretrained else ()
-        self.trained_on = sorted({*inherited, *(case.scan_digest for case in facts[:training_cases])})
-        for case in (case for case in facts[training_cases:] if case.scan_digest in inherited):
+        self.trained_on = sorted({*inherited, *training_digests(selection, facts)})
+        for case in (case for case in facts[len(selection.train) :] if case.scan_digest in inherited):
             logger.warning("The pretrained model trained on case %s, so its validation score will flatter", case.name)
         self.history: list[dict[str, Any]] = []
         self.definition = resolved("network_def")
         self.config = {key: value for key, value in running_workflow().parser.get().items() if key not in FREE_SETTINGS}
         self.settings = {key: json.dumps(value, sort_keys=True, default=str) for key, value in self.config.items()}
         digests = [case.scan_digest + case.mask_digest for case in facts]
-        self.data = hashlib.sha256("".join([*digests, encode_spec(plan.spec)]).encode()).hexdigest()
+        self.data = hashlib.sha256("".join([*digests, *self.trained_on, encode_spec(plan.spec)]).encode()).hexdigest()
 
     def trained(self) -> TrainedNetwork:
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}

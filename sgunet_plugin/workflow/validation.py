@@ -93,9 +93,11 @@ def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], outpu
     if (folder / "model.onnx").exists():
         raise InputError(f"{folder}: it holds a run, whose scores this would replace; choose another --output_dir")
     cases = selection.validation or selection.train
-    seen = origin_of(loaded).get("trained_on", ())
-    for case in (case for case in facts[-len(cases) :] if case.scan_digest in seen):
-        raise InputError(
-            f"case {case.name}: the model trained on it, so its score would mislead; choose another --fold"
-        )
+    check_unseen(loaded, facts[-len(cases) :])
     report_scores(loaded, cases, list(selection.labels.values()), folder)
+
+
+def check_unseen(model: Model, cases: Sequence[CaseFacts]) -> None:
+    seen = origin_of(model).get("trained_on", ())
+    for case in (case for case in cases if case.scan_digest in seen):
+        raise InputError(f"case {case.name}: the model trained on it, so its score would mislead; score other cases")
