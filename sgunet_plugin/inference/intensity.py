@@ -16,7 +16,9 @@ LOWEST_FAT_HU, FAT_HU = -200, -105
 HIGHEST_TYPICAL_HU = 250
 #: Soft tissue lands here if the rescale intercept of -1024 was left out. Real bone is never so common.
 SHIFTED_TISSUE_HU, MAX_SHIFTED_SHARE = (850, 1200), 0.05
+SHIFTED_GAP = (400, 800)
 SOFT_TISSUE_HU = (-25, 300)
+ADD_INTERCEPT = "if it is a CT stored without its intercept, subtract 1024"
 
 
 def sample_values(scan: Volume) -> np.ndarray:
@@ -45,6 +47,14 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
     return len(body) > 0 and LOWEST_FAT_HU < np.median(body) <= HIGHEST_TYPICAL_HU
 
 
+def lacks_its_intercept(values: np.ndarray) -> bool:
+    """Air near 0, fat and soft tissue near 1000, and little between: a CT's stored values, and no MR's."""
+    low, high = SHIFTED_TISSUE_HU
+    counts = np.histogram(values, [-np.inf, *SHIFTED_GAP, low, high, np.inf])[0] / len(values)
+    air, gap, _, tissue, bone = counts
+    return air > MIN_SHARE and tissue > max(MAX_SHIFTED_SHARE, 3 * bone, 8 * gap)
+
+
 def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float, float]:
     """The scan's values that become 0 and 1, unless it is a scan that this channel's model would misread."""
     values = sample_values(scan)
@@ -54,15 +64,16 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     if scan.modality and modality in ("CT", "MR") and scan.modality != modality:
         raise InputError(f"it is {scan.modality}, but the model is for {modality}; choose another with --model")
     if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
-        raise InputError(
-            f"its values, {found}, are not the Hounsfield units of a body; give the original CT or, for MR, --model mr"
-        )
+        remedy = ADD_INTERCEPT if lacks_its_intercept(values) else "give the original CT or, for MR, --model mr"
+        raise InputError(f"its values, {found}, are not the Hounsfield units of a body; {remedy}")
     if channel.rule != "percentile":
         return channel.window
     # The lowest value is padding or masked background, whose amount says nothing about the tissue.
     signal = values[values > values.min()]
     if modality == "MR" and looks_like_hounsfield(values) and np.percentile(signal, 2) < AIR_OR_FAT_HU * 2:
         raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; use --model ct")
+    if modality == "MR" and scan.modality != "MR" and lacks_its_intercept(values):
+        raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; {ADD_INTERCEPT}")
     low, high = np.percentile(signal, channel.window)
     return float(low if low < high else values.min()), float(high)
 

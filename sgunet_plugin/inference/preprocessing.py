@@ -16,6 +16,8 @@ from sgunet_plugin.inference.spec import ModelSpec
 WIDEST_SCAN_MM = 1000
 #: A scan this many times narrower than any in training has its spacing in the wrong unit.
 NARROWEST_RATIO = 6
+#: Slices this many times narrower than any in training show too little of the body, and organs in them are missed.
+THINNEST_SLAB_RATIO = 5
 THICKEST_SLICE_MM = 20
 MAX_MODEL_VOXELS = 400_000_000
 
@@ -38,6 +40,14 @@ def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
         raise InputError(
             f"a spacing of {by(grid.spacing[::-1])} mm makes it {by(grid.extent[::-1].round(1))} mm, but the model "
             f"knows scans {narrowest:.0f}–{widest:.0f} mm wide; correct the header's spacing or its unit"
+        )
+    across, least = (
+        grid.extent[match_axes(grid, spec.orientation)[0][1:]].min(),
+        spec.narrowest_mm / THINNEST_SLAB_RATIO,
+    )
+    if across < least:
+        raise InputError(
+            f"it is only {across:.0f} mm across, and the model needs {least:.0f} mm; give more of the body"
         )
     if math.prod(grid.extent) / math.prod(spec.spacing) > MAX_MODEL_VOXELS:
         raise InputError(f"at the model's spacing it is over the limit of {MAX_MODEL_VOXELS:,} voxels; crop it")

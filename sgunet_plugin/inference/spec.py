@@ -40,7 +40,7 @@ class Label(Record, frozen=True):
     """One output, and its postprocessing.
 
     `bias` is added to its scores. Pieces with less than `min_share` of the main piece's summed scores are dropped. So
-    is the whole label if the network is sure of under `min_ml` of the main piece or, if the scan's edge cuts it, of none.
+    is the whole label if the network is sure of under `min_ml` of the main piece (of none, if the scan's edge cuts it).
     """
 
     value: Annotated[int, Meta(ge=1, le=65535)]
@@ -88,6 +88,7 @@ class ModelSpec(Record, frozen=True):
 
     `orientation` names where each spatial axis points, slowest first, and `spacing` is in the same order.
     `width_mm` is the range of the training scans' left-right or front-back size, whichever is greater.
+    `narrowest_mm` is the shortest side of any of their slices.
     """
 
     modality: str
@@ -97,6 +98,7 @@ class ModelSpec(Record, frozen=True):
     spacing: tuple[Millimetres, Millimetres, Millimetres]
     width_mm: tuple[Millimetres, Millimetres]
     tiling: Tiling
+    narrowest_mm: Annotated[float, Meta(ge=0, le=1e4)] = 0.0
     licence: str = "Not stated. Weights inherit the terms of the data that they were trained on."
     nnunet: NnunetRecipe | None = None
     format_version: int = FORMAT_VERSION

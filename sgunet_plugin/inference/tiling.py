@@ -19,6 +19,8 @@ GAUSSIAN_SIGMA = 1 / 8  # of a tile's side
 AIR_MARGIN = -8.0
 #: Voxels of air kept on each side of the body, so that the network sees its outline.
 AIR_BORDER = 2
+#: Scores' worth of its own edge that is added to each side of a slice under half as wide as any in training.
+NARROW_BORDER = 8
 
 
 class _Window(NamedTuple):
@@ -33,6 +35,19 @@ class _Window(NamedTuple):
 
 def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int = 1) -> np.ndarray:
     """Each label's logit minus the background's, as (labels, *space), `spec.tiling.stride` times coarser."""
+    stride = spec.tiling.stride
+    narrow = np.multiply(image.shape[2:], spec.spacing[1:]) < spec.narrowest_mm / 2
+    if not narrow.any():
+        return _margins(image, spec, network, threads)
+    # The body goes on beyond a coronal or sagittal slab, as it does beyond an axial one.
+    borders = (NARROW_BORDER * narrow).tolist()
+    image = np.pad(
+        image, [(0, 0), (0, 0), *((n * step,) * 2 for n, step in zip(borders, stride[1:], strict=True))], "edge"
+    )
+    return _margins(image, spec, network, threads)[(..., *(slice(n, -n or None) for n in borders))]
+
+
+def _margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int) -> np.ndarray:
     stride = spec.tiling.stride
     shape = [math.ceil(length / step) for length, step in zip(image.shape[1:], stride, strict=True)]
     margins = np.full((len(spec.labels), *shape), AIR_MARGIN, np.float32)

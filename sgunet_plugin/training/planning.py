@@ -101,6 +101,7 @@ def make_plan(
         orientation=orientation,
         spacing=tuple(chosen.tolist()),
         width_mm=(round(min(widths), 2), round(max(widths), 2)),
+        narrowest_mm=round(min(float(_along(case, orientation, "extent")[1:].min()) for case in facts), 2),
         tiling=_tiling(patch, divisor, 0 if budget.backbone else LARGEST_TILE_SIDE, tile_step),
         **_licence(licence or selection.licence, inherited),
     )
@@ -162,7 +163,11 @@ def _channel(name: str, index: int, facts: Sequence[CaseFacts], train: Sequence[
 
 
 def _median(facts: Sequence[CaseFacts], orientation: str, quantity: str) -> np.ndarray:
-    return np.median([getattr(case.grid, quantity)[match_axes(case.grid, orientation)[0]] for case in facts], axis=0)
+    return np.median([_along(case, orientation, quantity) for case in facts], axis=0)
+
+
+def _along(case: CaseFacts, orientation: str, quantity: str) -> np.ndarray:
+    return getattr(case.grid, quantity)[match_axes(case.grid, orientation)[0]]
 
 
 def _orientation(facts: Sequence[CaseFacts]) -> str:
