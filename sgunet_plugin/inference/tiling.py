@@ -44,7 +44,8 @@ def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, thread
     image = np.pad(
         image, [(0, 0), (0, 0), *((n * step,) * 2 for n, step in zip(borders, stride[1:], strict=True))], "edge"
     )
-    return _margins(image, spec, network, threads)[(..., *(slice(n, -n or None) for n in borders))]
+    rows, columns = (slice(n, -n or None) for n in borders)
+    return _margins(image, spec, network, threads)[..., rows, columns]
 
 
 def _margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int) -> np.ndarray:
@@ -55,7 +56,7 @@ def _margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int)
     coarse = [
         slice(side.start // step, math.ceil(side.stop / step)) for side, step in zip(body, stride[1:], strict=True)
     ]
-    _blend_tiles(image[(..., *body)], spec, network, threads, margins[(..., *coarse)])
+    _blend_tiles(image[..., body[0], body[1]], spec, network, threads, margins[..., coarse[0], coarse[1]])
     return margins
 
 

@@ -1,6 +1,6 @@
 """The convolutions that the paper compares, each on a stack of slices and written to be as fast there as it can be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -53,7 +53,11 @@ class SeparableConv(nn.Module):
 
 
 SliceConv = UltralightConv | VanillaConv | AsymmetricConv | SeparableConv
-_OTHERS = {"vanilla": VanillaConv, "asymmetric": AsymmetricConv, "separable": SeparableConv}
+_OTHERS: dict[str, Callable[[int, int, int], SliceConv]] = {
+    "vanilla": VanillaConv,
+    "asymmetric": AsymmetricConv,
+    "separable": SeparableConv,
+}
 CONVOLUTIONS = ("ultralight", *_OTHERS)
 
 

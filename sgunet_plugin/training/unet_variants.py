@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from monai.networks.layers import Conv, Norm, Pool
 from monai.networks.nets.attentionunet import AttentionBlock
 from torch import Tensor, nn
 
-BATCH_RELU = {"norm": "batch", "act": "relu"}
+BATCH_RELU: dict[str, Any] = {"norm": "batch", "act": "relu"}
 
 
 class _UNet(nn.Module):

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 #: Nearly everything is background. Saying so from the start saves the first hundreds of steps.
 BACKGROUND_LOGIT = 3.0
-NETWORKS: dict[str, partial[nn.Module]] = {
+NETWORKS: dict[str, partial[Any]] = {
     "fast": partial(FastSGUNet),
     "paper": partial(PaperSGUNet),
     **{name: partial(Backbone, name=name) for name in BACKBONES},
@@ -62,7 +62,7 @@ def join_process_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
-def network_maker(name: str | None, default: str, pretrained: TrainedNetwork | None) -> partial[nn.Module]:
+def network_maker(name: str | None, default: str, pretrained: TrainedNetwork | None) -> partial[Any]:
     """The network's class, with its name or the pretrained one's options as defaults."""
     if pretrained:
         if name is not None:
@@ -72,7 +72,7 @@ def network_maker(name: str | None, default: str, pretrained: TrainedNetwork | N
     return choose("network", name or default, NETWORKS)
 
 
-def budget_for(network: partial[nn.Module], preset: Mapping[str, Any], spatial_dims: int | None) -> Budget:
+def budget_for(network: partial[Any], preset: Mapping[str, Any], spatial_dims: int | None) -> Budget:
     """A backbone has no strided stem, and is 2D as in the paper, except for the V-Net."""
     budget = Budget(**preset)
     if network.func is Backbone:
