@@ -242,7 +242,9 @@ def test_several_mr_channels_and_sparse_label_values(dataset, tmp_path):
     for path in list(data.glob("images*/*")):
         scan = read_volume(path)
         write_volume(replace(scan, voxels=np.maximum(scan.voxels + 150, 0)), path)
-        write_volume(replace(scan, voxels=np.abs(scan.voxels)), path.with_name(path.name.replace("_0000", "_0001")))
+        write_volume(
+            replace(scan, voxels=np.abs(scan.voxels) // 2), path.with_name(path.name.replace("_0000", "_0001"))
+        )
     for path in data.glob("labelsTr/*"):
         mask = read_volume(path)
         write_volume(replace(mask, voxels=np.array([0, 300, 7, 7, 0], np.uint16)[mask.voxels], names={}), path)

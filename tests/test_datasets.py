@@ -170,6 +170,7 @@ def test_patches_keep_image_and_label_together_and_left_on_the_left(dataset, tmp
     assert isinstance(case["image"], np.memmap)
     cut = RandPatchd((24, 64, 64), spec.spacing).set_random_state(0)
     for _ in range(10):
-        image, label = (tensor[0].numpy() for tensor in cut(case).values())
+        patch = cut(case)
+        image, label = patch["image"][0].numpy(), patch["label"][0].numpy()
         assert np.median(image[label == 2]) * 475 - 200 == pytest.approx(180, abs=25)
         assert (label == 2).nonzero()[2].mean() < (label == 3).nonzero()[2].mean()
