@@ -1,14 +1,14 @@
-"""The shipped models on real scans that they never trained on."""
+"""The shipped models. They trained on BTCV and CHAOS, so those scans check behaviour here, never accuracy."""
 
 import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.ndimage import binary_dilation
+from variations import REMOVALS, head_or_neck, upper_chest
 
 from sgunet_plugin import InputError
-from sgunet_plugin.datasets.phantoms import phantom_grid
+from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case
 from sgunet_plugin.imaging.io import read_volume
@@ -29,24 +29,49 @@ def test_a_shipped_model_is_small_states_its_terms_and_loads_in_torch(name, labe
     assert trained.build().head.out_channels > len(labels)
 
 
-@pytest.mark.parametrize("brain_hu", [28, 40])
-def test_a_head_ct_gets_no_organ(brain_hu):
-    grid = phantom_grid((60, 120, 110), (3.1, 1.9, 1.7))
-    centred = np.indices(grid.shape).T - np.array(grid.shape) / 2
-    radius = np.linalg.norm(centred * grid.spacing / (85, 95, 75), axis=-1).T
-    head = np.select([radius < 0.88, radius < 0.96, radius < 1.02], [brain_hu, 1000, 0], -1000)
-    scan = Volume(head + np.random.default_rng(0).normal(0, 6, grid.shape), grid)
-    assert not Model("ct").segment([scan]).voxels.any()
+@pytest.mark.parametrize("neck", [False, True])
+def test_a_head_or_neck_ct_gets_no_organ(neck):
+    assert not Model("ct").segment([head_or_neck(phantom_grid((60, 120, 110), (3.1, 1.9, 1.7)), neck)]).voxels.any()
 
 
 @pytest.mark.full
-def test_the_bed_of_a_kidney_replaced_by_fat_gets_no_kidney(real_data):
+@pytest.mark.parametrize(("name", "dataset"), [("ct", "btcv_ct"), ("mr", "chaos_mr_t1"), ("mr", "chaos_mr_t2")])
+def test_a_removed_kidney_or_spleen_gets_no_label_and_the_others_keep_theirs(real_data, name, dataset):
+    model = Model(name)
+    for case in select(real_data / dataset, 0, list(ORGANS.values())).validation:
+        (scan,), truth = read_case(case)
+        for variation, (vary, absent) in REMOVALS.items():
+            found = set(np.unique(model.segment([vary(scan, truth)[0]]).voxels)) & set(ORGANS)
+            assert found == set(ORGANS) - set(absent), (case["name"], variation)
+
+
+def test_the_mr_model_refuses_a_ct_without_its_intercept():
+    scan = make_phantom(5)[0]
+    with pytest.raises(InputError, match="subtract 1024"):
+        Model("mr").segment([Volume(scan.values() + 1024, scan.grid)])
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("shape", [(40, 10, 85), (40, 67, 10)], ids=["coronal", "sagittal"])
+def test_a_slab_too_thin_to_recognise_organs_in_is_refused(name, shape):
+    with pytest.raises(InputError, match="only 40 mm across"):
+        Model(name).segment([make_phantom(5, phantom_grid(shape, (4, 4, 4)))[0]])
+
+
+@pytest.mark.full
+def test_a_sagittal_slab_of_60_mm_keeps_its_liver(as_published):
+    model, scan = Model("ct"), read_volume(as_published / "totalsegmentator" / "example_ct.nii.gz")
+    expected, voxels = model.segment([scan]).voxels[..., 73:93] == 1, scan.values()[..., 73:93]
+    found = model.segment([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).voxels == 1
+    assert 2 * (found & expected).sum() / (found.sum() + expected.sum()) > 0.8
+
+
+@pytest.mark.full
+def test_heart_and_lungs_get_no_organ(real_data):
     model = Model("ct")
     for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
         (scan,), truth = read_case(case)
-        bed = binary_dilation(truth.voxels == 2, np.ones((1, 3, 3)), 2) & np.isin(truth.voxels, (0, 2))
-        labels = model.segment([Volume(np.where(bed, -90, scan.values()), scan.grid)]).voxels
-        assert 2 not in labels[bed] and 3 in labels, case["name"]
+        assert not model.segment([upper_chest(scan, truth)[0]]).voxels.any(), case["name"]
 
 
 @pytest.mark.full
@@ -72,9 +97,10 @@ def test_a_thin_slab_keeps_the_kidneys_that_it_cuts(real_data):
 
 
 @pytest.mark.full
-def test_hips_and_limbs_get_no_organ_on_ct(real_data):
-    model = Model("ct")
-    found = {path.name: model.segment([read_volume(path)]).voxels.any() for path in real_data.glob("no_abdomen/ct_*")}
+@pytest.mark.parametrize("name", SHIPPED)
+def test_hips_limbs_and_a_head_get_no_organ(real_data, name):
+    model, paths = Model(name), real_data.glob(f"no_abdomen/{name}_*")
+    found = {path.name: model.segment([read_volume(path)]).voxels.any() for path in paths}
     assert set(found.values()) == {False}, found
 
 
