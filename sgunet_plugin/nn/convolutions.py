@@ -1,6 +1,7 @@
 """The convolutions that the paper compares, each on a stack of slices and written to be as fast there as it can be."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -24,13 +25,11 @@ class AsymmetricConv(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, spatial_dims: int) -> None:
         super().__init__()
         self.columns = nn.Conv2d(in_channels, out_channels, (1, 3), padding=(0, 1), bias=False)
-        self.rows, self.depth = (
-            nn.Conv2d(out_channels, out_channels, (3, 1), padding=(1, 0), bias=False) if axis < spatial_dims else None
-            for axis in (1, 2)
-        )
+        down_the_rows = partial(nn.Conv2d, out_channels, out_channels, (3, 1), padding=(1, 0), bias=False)
+        self.rows = down_the_rows()
+        self.depth = down_the_rows() if spatial_dims == 3 else None
 
     def on_slices(self, slices: Tensor, batch: int) -> Tensor:
-        assert self.rows
         slices = self.rows(self.columns(slices))
         return across_slices(self.depth, slices, batch) if self.depth else slices
 

@@ -57,8 +57,7 @@ class RandLesionsd(RandomChange):
         if not organ.any():
             return image
         shape = image.shape[1:]
-        cells = np.ceil(self.spacing * shape / self.R.uniform(12, 45)).astype(int) + 1
-        field = self.smooth_field(shape, cells.tolist())
+        field = self.smooth_field(shape, _cells(self.spacing * shape, self.R.uniform(12, 45)))
         lesions = field.sub_(self.R.uniform(0.1, 1.1)).mul_(self.R.uniform(4, 12)).clamp_(0, 1)
         lesions = lesions * blur_in_plane(organ.float()).mul_(2).sub_(1).clamp_(min=0)
         texture = image - blur_in_plane(image)
@@ -104,7 +103,7 @@ class RandBoweld(RandomChange):
     def change(self, image: Tensor, label: Tensor) -> Tensor:
         shape, (low, high) = image.shape[1:], self.tissue
         coarse, fine = (
-            self.smooth_field(shape, (np.ceil(self.spacing * shape / millimetres).astype(int) + 1).tolist())
+            self.smooth_field(shape, _cells(self.spacing * shape, millimetres))
             for millimetres in (self.R.uniform(40, 80), self.R.uniform(4, 12))
         )
         stretches = coarse.sub_(self.R.uniform(-0.2, 0.6)).mul_(5).clamp_(0, 1)
@@ -180,6 +179,17 @@ class CloseKidneysd(Transform):
         return {**sample, "label": torch.from_numpy(np.where(label > 0, label, closed))}
 
 
+def _cells(extent: np.ndarray, millimetres: float) -> list[int]:
+    """How many points along each axis give a smooth field features of this size."""
+    return (np.ceil(extent / millimetres).astype(int) + 1).tolist()
+
+
+def _squared_radius(shape: Sequence[int], centre: np.ndarray, radii: np.ndarray) -> Tensor:
+    """0 at an ellipsoid's centre, and 1 on its surface."""
+    z, y, x = (((torch.arange(n) - c) / r) ** 2 for n, c, r in zip(shape, centre, radii, strict=True))
+    return z[:, None, None] + y[:, None] + x
+
+
 def _outside(mask: Tensor) -> Tensor:
     """1 away from `mask`, falling to 0 at its edge."""
     return 1 - blur_in_plane(mask.float()).mul_(3).clamp_(max=1)
@@ -195,8 +205,8 @@ class RandMassd(RandomChange):
     def change(self, image: Tensor, label: Tensor) -> Tensor:
         shape = image.shape[1:]
         radii = self.R.uniform(18, 65) * self.R.uniform(0.7, 1.3, 3) / self.spacing
-        z, y, x = (((torch.arange(n) - self.R.uniform(0, n)) / r) ** 2 for n, r in zip(shape, radii, strict=True))
-        depth = 1 - (z[:, None, None] + y[:, None] + x) + 0.15 * self.smooth_field(shape, (3, 5, 5))
+        centre = np.array([self.R.uniform(0, side) for side in shape])
+        depth = 1 - _squared_radius(shape, centre, radii) + 0.15 * self.smooth_field(shape, (3, 5, 5))
         mass = depth.mul_(10).clamp_(0, 1)
         # Where it would cover organs it is left out, since it would push them aside in life.
         if (mass * (label > 0)).sum() > 0.15 * mass.sum():
@@ -221,8 +231,7 @@ class RandHeadd(RandomChange):
         shape, uniform = image.shape[1:], self.R.uniform
         radii = np.array([uniform(55, 95), uniform(75, 105), uniform(62, 85)]) / self.spacing
         centre = np.array(shape) / 2 + uniform(-0.75, 0.75, 3) * radii
-        z, y, x = (((torch.arange(n) - c) / r) ** 2 for n, c, r in zip(shape, centre, radii, strict=True))
-        radius = (z[:, None, None] + y[:, None] + x).sqrt_() + uniform(0, 0.05) * self.smooth_field(shape, (3, 4, 4))
+        radius = _squared_radius(shape, centre, radii).sqrt_() + uniform(0, 0.05) * self.smooth_field(shape, (3, 4, 4))
         brain = uniform(22, 48) + uniform(0, 7) * self.smooth_field(shape, (9, 20, 20))
         fluid = self.smooth_field(shape, (6, 14, 14)) > uniform(0.4, 2.5) + 1.5 * radius
         skull = 1 + uniform(0.04, 0.13)

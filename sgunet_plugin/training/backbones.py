@@ -9,23 +9,19 @@ from torch import Tensor, nn
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.nn.convert import to_ultralight
 from sgunet_plugin.nn.vnet import VNet
-from sgunet_plugin.training.unet_variants import BATCH_RELU, non_local_unet, r2unet, resunet_plus_plus
-
-
-def _widths(first: int, stages: int = 5) -> list[int]:
-    return [first << stage for stage in range(stages)]
+from sgunet_plugin.training.unet_variants import BATCH_RELU, doubling, non_local_unet, r2unet, resunet_plus_plus
 
 
 def _unet(dims: int, inputs: int, outputs: int, width: int = 64) -> nn.Module:
-    return nets.BasicUNet(dims, inputs, outputs, [*_widths(width), width], **BATCH_RELU)
+    return nets.BasicUNet(dims, inputs, outputs, [*doubling(width), width], **BATCH_RELU)
 
 
 def _attention_unet(dims: int, inputs: int, outputs: int, width: int = 64) -> nn.Module:
-    return nets.AttentionUnet(dims, inputs, outputs, _widths(width), [2] * 4)
+    return nets.AttentionUnet(dims, inputs, outputs, doubling(width), [2] * 4)
 
 
 def _unet_plus_plus(dims: int, inputs: int, outputs: int, width: int = 32) -> nn.Module:
-    network = nets.BasicUNetPlusPlus(dims, inputs, outputs, [*_widths(width), width], **BATCH_RELU)
+    network = nets.BasicUNetPlusPlus(dims, inputs, outputs, [*doubling(width), width], **BATCH_RELU)
     # Deep supervision's heads would get no gradient, which distributed training refuses.
     network.final_conv_0_1 = network.final_conv_0_2 = network.final_conv_0_3 = nn.Identity()
     return network
@@ -33,7 +29,7 @@ def _unet_plus_plus(dims: int, inputs: int, outputs: int, width: int = 32) -> nn
 
 def _dynunet(dims: int, inputs: int, outputs: int, width: int = 32, stages: int = 5, **options: Any) -> nn.Module:
     halvings = [2] * (stages - 1)
-    shape = ([3] * stages, [1, *halvings], halvings, _widths(width, stages))
+    shape = ([3] * stages, [1, *halvings], halvings, doubling(width, stages))
     return nets.DynUNet(dims, inputs, outputs, *shape, norm_name="batch", **options)
 
 

@@ -14,6 +14,10 @@ from torch import Tensor, nn
 BATCH_RELU: dict[str, Any] = {"norm": "batch", "act": "relu"}
 
 
+def doubling(first: int, stages: int = 5) -> list[int]:
+    return [first << stage for stage in range(stages)]
+
+
 class _UNet(nn.Module):
     """Encoder stages from the finest down. Each `merge` takes the stage below and a skip, from the finest down too."""
 
@@ -40,7 +44,7 @@ class _Merge(nn.Module):
 
 def r2unet(dims: int, in_channels: int, out_channels: int, width: int = 64) -> nn.Module:
     """Alom et al., 2018: a U-Net of recurrent residual blocks."""
-    widths = [width << stage for stage in range(5)]
+    widths = doubling(width)
     lower = [nn.Sequential(Pool["max", dims](2), _RecurrentResidual(dims, m, n)) for m, n in pairwise(widths)]
     merges = [
         _Merge(
@@ -55,7 +59,7 @@ def r2unet(dims: int, in_channels: int, out_channels: int, width: int = 64) -> n
 
 def resunet_plus_plus(dims: int, in_channels: int, out_channels: int, width: int = 32) -> nn.Module:
     """Jha et al., 2019: squeeze-and-excitation going down, attention going up, and atrous pyramids at both ends."""
-    widths = [width << stage for stage in range(4)]
+    widths = doubling(width, 4)
     lower = [nn.Sequential(ChannelSELayer(dims, m), _residual(dims, m, n, 2)) for m, n in pairwise(widths)]
     lower[-1].append(_pyramid(dims, widths[-1], 2 * widths[-1]))
     merges = [
@@ -68,7 +72,7 @@ def resunet_plus_plus(dims: int, in_channels: int, out_channels: int, width: int
 
 def non_local_unet(dims: int, in_channels: int, out_channels: int, width: int = 64) -> nn.Module:
     """Wang et al., 2020: a residual U-Net in which every position of the lowest stage attends to every other."""
-    widths = [width << stage for stage in range(4)]
+    widths = doubling(width, 4)
     lower: list[nn.Module] = [_residual(dims, m, n, 2) for m, n in pairwise(widths)]
     lower[-1] = nn.Sequential(lower[-1], _GlobalAggregation(widths[-1]))
     merges = [_Merge(Conv["convtrans", dims](m, n, 2, 2), _residual(dims, 2 * n, n)) for n, m in pairwise(widths)]
