@@ -20,9 +20,13 @@ DEFAULT, NARROWED, NO_SHAPE_LOSS = "default", "narrowed U-Net", "no shape loss"
 ARMS = {
     DEFAULT: {},
     # Dense convolutions, at the widths that give about the default's latency. The report measures both.
-    NARROWED: {"convolution": "vanilla", "network_def#widths": "16,16,32,48,64"},
+    NARROWED: {"convolution": "vanilla", "network_def#widths": "16,16,16,32,64"},
     NO_SHAPE_LOSS: {"saae": False},
+    "SAAE at twice the resolution": {"shape_guidance_def#longest_side": 64},
+    "SAAE at half the resolution": {"shape_guidance_def#longest_side": 16},
+    "SAAE twice as wide": {"shape_guidance_def#width": 64},
     "another seed": {"seed": 1},
+    "less narrowed U-Net": {"convolution": "vanilla", "network_def#widths": "16,16,32,48,64"},
     **{f"{kind} convolution": {"convolution": kind} for kind in ("vanilla", "asymmetric", "separable")},
     **{f"delta {delta}": {"delta": delta} for delta in (0.25, 0.75, 1)},
     "GAN": {"shape_loss": "gan"},
@@ -57,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path, help="an nnU-Net raw dataset with a splits_final.json")
     parser.add_argument("work", type=Path, help="the folder for the runs and for ablations.png")
-    parser.add_argument("--epochs", type=int, default=48, help="of 50 steps, for every arm")
+    parser.add_argument("--epochs", type=int, default=30, help="of 50 steps, for every arm")
     parser.add_argument("--jobs", type=int, default=default_threads(), help="how many arms train at once")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), metavar="ARM")
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """The `fast` preset's optimiser, and learning-rate schedules as functions of progress from 0 to 1."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,27 +46,35 @@ class Muon(torch.optim.AdamW):
             loss = super().step(closure)
         finally:
             self.param_groups.append(group)
-        momentum = group["betas"][0]
+        alike = defaultdict(list)  # stepped together, since a GPU takes longer to start these sums than to do them
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             if not self.state[weight]:
                 self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
-            average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
-            update = _orthogonalise(weight.grad.lerp(average, momentum).flatten(1))
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.add_(update.reshape(weight.shape), alpha=-group["lr"] * ADAM_UPDATE_RMS * max(update.shape) ** 0.5)
+            alike[weight.shape].append(weight)
+        for weights in alike.values():
+            self._step_alike(weights, group["lr"], group["betas"][0], group["weight_decay"])
         return loss
+
+    def _step_alike(self, weights: list[Any], rate: float, momentum: float, decay: float) -> None:
+        gradients, averages = [w.grad for w in weights], [self.state[w]["exp_avg"] for w in weights]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        updates = _orthogonalise(torch.stack(gradients).lerp_(torch.stack(averages), momentum).flatten(2))
+        size = rate * ADAM_UPDATE_RMS * max(updates.shape[1:]) ** 0.5
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_sub_(weights, updates.to(weights[0].dtype).reshape(-1, *weights[0].shape).unbind(), alpha=size)
 
 
 def _mixes_channels(weight: Tensor) -> bool:
     return weight.ndim >= 4 and weight.shape[1] > 1 and min(len(weight), weight[0].numel()) >= SMALLEST_MATRIX_SIDE
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalise(matrix.T).T
+def _orthogonalise(matrices: Tensor) -> Tensor:
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalise(matrices.mT).mT
     a, b, c = NEWTON_SCHULZ
-    x = (matrix / (matrix.norm() + 1e-12)).to(torch.bfloat16 if has_bfloat16(matrix.device) else torch.float32)
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.to(torch.bfloat16 if has_bfloat16(x.device) else torch.float32)
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

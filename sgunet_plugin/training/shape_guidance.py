@@ -14,7 +14,7 @@ from sgunet_plugin.nn.autoencoder import ShapeAutoencoder
 from sgunet_plugin.nn.losses import BinaryMaskLoss, organ_masks, shape_loss
 from sgunet_plugin.training.optimizers import Muon
 
-#: Shapes are averaged down until no side is longer than this, by spatial dimensions.
+#: The default `longest_side`, by spatial dimensions.
 LONGEST_SIDE = {2: 96, 3: 32}
 
 
@@ -23,7 +23,8 @@ class ShapeGuidance(nn.Module):
 
     `size` is the spatial size of the logits. They are a softmax over the background and at least `organs` labels or,
     with `regions`, one sigmoid per organ. θ1 rises linearly between the two fractions of the run in `ramp`.
-    The SAAE learns on every `interval`-th step. `state_dict()` includes its optimiser.
+    The SAAE learns on every `interval`-th step, from shapes averaged down to `longest_side`, and its first layer has
+    `width` channels. `state_dict()` includes its optimiser.
     """
 
     def __init__(
@@ -39,14 +40,16 @@ class ShapeGuidance(nn.Module):
         optimizer: Callable[..., torch.optim.Optimizer] = Muon,
         learning_rate: float = 1e-2,
         interval: int = 2,
+        longest_side: int | None = None,
+        width: int = 32,
     ) -> None:
         super().__init__()
         if min(theta1, theta2) < 0:
             raise InputError(f"theta1 and theta2 must not be negative, but are {theta1} and {theta2}")
         self.organs, self.regions, self.interval = organs, regions, interval
         self.theta1, self.theta2, self.ramp = theta1, theta2, ramp
-        self.pooling = [math.ceil(side / LONGEST_SIDE[len(size)]) for side in size]
-        self.autoencoder = ShapeAutoencoder(organs, len(size))
+        self.pooling = [math.ceil(side / (longest_side or LONGEST_SIDE[len(size)])) for side in size]
+        self.autoencoder = ShapeAutoencoder(organs, len(size), width, width // 2)
         self.reconstruction_loss = reconstruction_loss or BinaryMaskLoss(alpha=0, dice=1)
         self.learning_rate = learning_rate
         self.optimizer = optimizer(self.autoencoder.parameters(), lr=learning_rate)
