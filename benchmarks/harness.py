@@ -1,9 +1,10 @@
 """What the benchmarks share: a clinical-size CT, the floor, and timing whole processes."""
 
 import os
-import statistics
+import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from sgunet_plugin.inference.placement import match_axes
 SIDE, SLICES = 512, 220
 SPACING = (1.5, 0.75, 0.75)
 NOISE_HU = 15
+PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
+SCRIPTS = Path(sysconfig.get_path("scripts"))
 SGUNET = [sys.executable, "-m", "sgunet_plugin"]
 #: Followed by a scan and a mask's path: read the one and write the other, compressed, with SimpleITK.
 FLOOR = [
@@ -46,6 +49,7 @@ print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=open
 class Measurement:
     seconds: float
     peak_mb: float
+    process_seconds: float
 
 
 def make_ct(source: Path | None = None, slices: int = SLICES) -> Volume:
@@ -70,7 +74,7 @@ def _resampled(scan: Volume, grid: Grid) -> np.ndarray:
 
 
 def measure(command: Sequence[object]) -> Measurement:
-    """One run's wall time and peak resident memory."""
+    """One run's peak resident memory, and its wall time, unless it prints `seconds=` for a part of itself."""
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
     with tempfile.NamedTemporaryFile("r") as report:
         timed = [sys.executable, "-S", "-c", _TIMER, report.name, *map(str, command)]
@@ -78,9 +82,11 @@ def measure(command: Sequence[object]) -> Measurement:
         if result.returncode:
             raise SystemExit(result.stderr)
         seconds, peak = map(float, report.read().split())
-    return Measurement(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    part = re.search("^seconds=(.*)", result.stdout, re.MULTILINE)
+    return Measurement(float(part[1]) if part else seconds, peak * PEAK_UNIT / 1e6, seconds)
 
 
 def median(runs: Sequence[Measurement]) -> Measurement:
     """The median time, and the highest peak."""
-    return Measurement(statistics.median(run.seconds for run in runs), max(run.peak_mb for run in runs))
+    middle = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+    return replace(middle, peak_mb=max(run.peak_mb for run in runs))

@@ -4,9 +4,8 @@ import timeit
 from dataclasses import replace
 
 import numpy as np
-import torch
 from harness import SIDE, SLICES, SPACING
-from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
+from peers import monai_metrics
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.evaluation.metrics import score_case
@@ -22,15 +21,7 @@ def main() -> None:
         return [[organ[metric] for metric in ("dice", "assd_mm", "mssd_mm")] for organ in scores]
 
     def monai() -> list[list[float]]:
-        pairs = ([torch.from_numpy(m.voxels == value)[None, None] for m in (prediction, reference)] for value in labels)
-        return [
-            [
-                compute_dice(*pair).item(),
-                compute_average_surface_distance(*pair, True, symmetric=True, spacing=SPACING).item(),
-                compute_hausdorff_distance(*pair, True, spacing=SPACING).item(),
-            ]
-            for pair in pairs
-        ]
+        return monai_metrics.score([prediction.voxels, reference.voxels], labels, SPACING)
 
     print(f"Largest difference: {np.abs(np.subtract(ours(), monai())).max():.1e}")
     for name, score in (("Ours, six metrics", ours), ("MONAI's Dice, ASSD and MSSD", monai)):

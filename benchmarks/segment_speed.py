@@ -9,7 +9,7 @@ from harness import FLOOR, SGUNET, SLICES, make_ct, measure, median
 
 from sgunet_plugin.imaging.io import write_volume
 
-PEERS = {"nnunet": "torch", "openvino": "openvino"}
+PEERS = {"nnunet": "cpu", "openvino": "openvino"}
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
             rounds = [[measure(command) for command in commands.values()] for _ in range(options.repeats + 1)][1:]
             results = dict(zip(commands, map(median, zip(*rounds, strict=True)), strict=True))
             for peer in options.peers if slices == SLICES else ():
-                script = Path(__file__).with_name("nnunet_peer.py")
+                script = Path(__file__).parent / "peers" / "nnunet_predictor.py"
                 results[peer] = measure([sys.executable, script, scan, mask, PEERS[peer]])
         for name, result in results.items():
             ratio = result.seconds / results["sgunet segment"].seconds

@@ -1,7 +1,7 @@
 """A model file, opened in ONNX Runtime."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from sgunet_plugin.inference.tiling import predict_margins
 from sgunet_plugin.threads import checked_threads
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+#: Trying every kernel for each new size of scan takes longer than it saves.
+CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}
 FATAL_ONLY = 4
 
 onnxruntime.disable_telemetry_events()
@@ -78,7 +80,10 @@ class Model:
 def _open_session(path: Path, threads: int, device: str) -> onnxruntime.InferenceSession:
     if device not in PROVIDERS:
         raise InputError(f"device must be one of {', '.join(PROVIDERS)}, not {device!r}")
-    no_device = InputError(f"ONNX Runtime cannot use {device} here; install onnxruntime-gpu, or use --device cpu")
+    no_device = InputError(
+        "ONNX Runtime cannot use CUDA here; it needs a GPU, and onnxruntime-gpu[cuda,cudnn] in place of onnxruntime. "
+        "Or use --device cpu"
+    )
     if PROVIDERS[device] not in onnxruntime.get_available_providers():
         raise no_device
     options = onnxruntime.SessionOptions()
@@ -87,10 +92,17 @@ def _open_session(path: Path, threads: int, device: str) -> onnxruntime.Inferenc
     options.log_severity_level = FATAL_ONLY
     options.enable_mem_pattern = False  # it would take a second set of buffers, and fresh memory is slow
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if device == "cuda":
+        onnxruntime.set_default_logger_severity(FATAL_ONLY)
+        with redirect_stdout(None):  # it lists what it cannot find, which the system may yet have
+            onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
     content = path.read_bytes()  # given bytes, it cannot follow a model's references to other files
     try:
-        session = onnxruntime.InferenceSession(content, options, [PROVIDERS[device]], enable_fallback=False)
+        providers = [(PROVIDERS[device], CUDA_OPTIONS if device == "cuda" else {})]
+        session = onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:
+        if "CUDA failure" in str(error):
+            raise no_device from None
         raise InputError(f"{path}: it is not a readable model file ({error}); make one with `sgunet export`") from None
     if session.get_providers()[0] != PROVIDERS[device]:
         raise no_device

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ignite.distributed import get_rank
 from monai.data import set_track_meta
 from monai.utils import set_determinism
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 from sgunet_plugin.datasets.selection import Selection
@@ -49,6 +50,10 @@ def prepare_process(seed: Any, device: torch.device) -> None:
     set_determinism(seed)
     if torch.device(device).type == "cpu":
         torch.set_num_threads(default_threads())
+    else:
+        # Upsampling's gradient does not repeat exactly on a GPU, whichever kernels cuDNN uses.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
+        threadpool_limits(1, "blas")  # the loader's workers inherit this
     if get_rank():
         logging.getLogger("sgunet_plugin").setLevel(logging.WARNING)
 

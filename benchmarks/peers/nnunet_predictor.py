@@ -1,10 +1,13 @@
-"""nnU-Net's own predictor on a network shaped like TotalSegmentator's 3 mm one: `nnunet_peer.py SCAN MASK [openvino]`.
+"""nnU-Net's own predictor on a network shaped like TotalSegmentator's 3 mm one.
+
+    nnunet_predictor.py SCAN_OR_FOLDER MASK_OR_FOLDER [cpu|cuda|openvino]
 
 The weights are random and biased to background, so it is a peer for time and memory only.
 """
 
 import os
 import sys
+from pathlib import Path
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
@@ -80,16 +83,18 @@ class ThroughOpenVino(torch.nn.Module):
         return torch.from_numpy(self.compiled(tile.numpy())[0])
 
 
-def main(scan: str, mask: str, runtime: str = "torch") -> None:
+def main(scan: str, mask: str, runtime: str = "cpu") -> None:
     network = get_network_from_plans(*ARCHITECTURE.values(), 1, CLASSES, deep_supervision=False)
     network.decoder.seg_layers[-1].bias.data[0] = 20
     if runtime == "openvino":
         network = ThroughOpenVino(network)
     plans = PlansManager(PLANS)
-    predictor = nnUNetPredictor(0.8, use_mirroring=False, device=torch.device("cpu"), allow_tqdm=False)
+    device = torch.device("cuda" if runtime == "cuda" else "cpu")
+    predictor = nnUNetPredictor(0.8, use_mirroring=False, device=device, allow_tqdm=False)
     configuration = plans.get_configuration("3d_fullres")
     predictor.manual_initialization(network, plans, configuration, [network.state_dict()], DATASET, "peer", None)
-    predictor.predict_from_files_sequential([[scan]], [mask.removesuffix(".nii.gz")])
+    pairs = {str(path): f"{mask}/{path.name}" for path in Path(scan).glob("*")} or {scan: mask}
+    predictor.predict_from_files_sequential([[x] for x in pairs], [x.removesuffix(".nii.gz") for x in pairs.values()])
 
 
 if __name__ == "__main__":
