@@ -26,7 +26,6 @@ ARMS = {
     "SAAE at half the resolution": {"shape_guidance_def#longest_side": 16},
     "SAAE twice as wide": {"shape_guidance_def#width": 64},
     "another seed": {"seed": 1},
-    "less narrowed U-Net": {"convolution": "vanilla", "network_def#widths": "16,16,32,48,64"},
     **{f"{kind} convolution": {"convolution": kind} for kind in ("vanilla", "asymmetric", "separable")},
     **{f"delta {delta}": {"delta": delta} for delta in (0.25, 0.75, 1)},
     "GAN": {"shape_loss": "gan"},

@@ -6,6 +6,7 @@ import torch
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.training import abdomen_augmentation as abdomen
+from sgunet_plugin.training import anatomy_augmentation as anatomy
 from sgunet_plugin.training.augmentation import RandPatchd
 
 SPACING, SIZE = (6, 4, 4), (16, 64, 64)
@@ -70,7 +71,7 @@ def test_a_change_of_appearance_keeps_the_label_the_range_and_its_input(case, ch
 
 @pytest.mark.parametrize("fat_is_bright", [False, True])
 def test_a_removed_organ_loses_its_label_and_its_look(case, fat_is_bright):
-    remove = abdomen.RandRemovald(1, [[2]]).set_random_state(0)
+    remove = anatomy.RandRemovald(1, [[2]]).set_random_state(0)
     with_kidney = [patch for patch in patches(case, 16) if (patch["label"] == 2).sum() > 300]
     assert with_kidney
     for patch in with_kidney:
@@ -81,7 +82,7 @@ def test_a_removed_organ_loses_its_label_and_its_look(case, fat_is_bright):
 
 
 def test_only_a_part_of_the_liver_is_removed_and_on_the_left(case):
-    remove = abdomen.RandRemovald(1, [], liver=1).set_random_state(0)
+    remove = anatomy.RandRemovald(1, [], liver=1).set_random_state(0)
     patch = max(patches(case), key=lambda patch: (patch["label"] == 1).sum())
     before, after = (torch.nonzero(sample["label"] == 1)[:, 3].float() for sample in (patch, remove(patch)))
     assert 0.6 < len(after) / len(before) < 0.95
@@ -92,6 +93,6 @@ def test_only_a_part_of_the_liver_is_removed_and_on_the_left(case):
 def test_the_sinus_is_closed_only_in_extra_cases(extra, sinus):
     label = torch.zeros(1, 2, 30, 30, dtype=torch.uint8)
     label[..., 8:20, 8:20], label[..., 13:16, 12:20] = 2, 0
-    closed = abdomen.CloseKidneysd([2, 3], SPACING)({"label": label, "extra": extra})["label"]
+    closed = anatomy.CloseKidneysd([2, 3], SPACING)({"label": label, "extra": extra})["label"]
     assert closed[..., 13:16, 12:20].unique().tolist() == [sinus]
     assert not closed[..., 20:].any()

@@ -106,7 +106,7 @@ def test_a_vnet_is_fine_tuned_on_other_labels_as_from_lits_to_ircadb(dataset, tm
     torch.testing.assert_close(new["body.head.weight"], old["body.head.weight"][[0, 4]])
     main(["export", str(tmp_path / "second" / "checkpoint.pt"), "-o", str(tmp_path / "again.onnx")])
     assert Model(tmp_path / "again.onnx").spec.names == {1: "spleen"}
-    assert json.loads(second["settings"]["preset"]) == "vnet"
+    assert json.loads(second["settings"]["values"]["preset"]) == "vnet"
 
 
 def test_the_slice_convolutions_are_the_3d_ones_that_they_stand_for():

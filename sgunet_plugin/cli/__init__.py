@@ -1,4 +1,4 @@
-"""The `sgunet` command. Each subcommand is a module with `add_arguments` and `run`, and imports lazily."""
+"""The `sgunet` command. Each subcommand is a module with `EXAMPLE`, `add_arguments` and `run`."""
 
 import argparse
 import sys
@@ -16,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        text, example = module.__doc__, f"Example: sgunet {module.EXAMPLE}"
+        module.add_arguments(commands.add_parser(name, help=text, description=text, epilog=example))
     options = parser.parse_args(arguments)
     try:
         with exit_with_one_line():

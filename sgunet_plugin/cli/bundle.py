@@ -7,6 +7,8 @@ from pathlib import Path
 from sgunet_plugin.errors import needing_extra
 from sgunet_plugin.files import atomic_folder
 
+EXAMPLE = "bundle my_bundle --model mr"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="the folder to create")

@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+EXAMPLE = "evaluate prediction.nii.gz reference.nii.gz --json"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prediction", type=Path, metavar="PREDICTION", help="a mask, or a folder of masks")

@@ -7,6 +7,7 @@ from pathlib import Path
 from sgunet_plugin.errors import InputError, needing_extra
 from sgunet_plugin.files import check_output
 
+EXAMPLE = "export OUT -o model.onnx"
 BUNDLE_FILES = ("checkpoint.pt", "models/model.pt")
 
 

@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+EXAMPLE = "import chaos-t2 CHAOS chaos_t2"
 #: Each layout's module in `datasets.importers`, and what its `find` takes after the source.
 LAYOUTS = {
     "chaos-ct": ["chaos", "CT"],

@@ -10,6 +10,8 @@ from pathlib import Path
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.jobs.formats import FORMATS
 
+EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -1,7 +1,6 @@
 """One dataset in nnU-Net's raw layout: its `dataset.json`, its files and its `splits_final.json`."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.io import MAX_LABEL, SUFFIXES, list_volumes, volume_stem
 from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.inference.channels import CHANNEL_NAME
 
 MAX_JSON_BYTES = 50_000_000
 USE_NNUNET = "which the bundle does not train on; use nnUNetv2_train -tr SGUNetTrainer"
@@ -126,7 +126,7 @@ def _found_cases(folder: Path) -> dict[str, tuple[list[Path], Path]]:
             raise InputError(f"{folder}: it has no {part} folder; give a dataset in nnU-Net's raw layout")
     images: dict[str, list[Path]] = {}
     for path in list_volumes(folder / "imagesTr"):
-        match = re.fullmatch(r"(.+)_(\d{4})", volume_stem(path))
+        match = CHANNEL_NAME.fullmatch(volume_stem(path))
         if not match or int(match[2]) != len(images.setdefault(match[1], [])):
             raise InputError(f"{path}: a case's images must be named CASE_0000, CASE_0001 and so on, once each")
         images[match[1]].append(path)

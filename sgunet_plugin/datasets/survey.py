@@ -2,18 +2,17 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from sgunet_plugin.datasets.selection import Case, Selection
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.imaging.volume import Grid, Volume, by
 from sgunet_plugin.inference.intensity import looks_like_hounsfield, sample_values
+from sgunet_plugin.progress import map_cases
 from sgunet_plugin.threads import default_threads
 
 FOREGROUND_SAMPLES = 2000
@@ -70,19 +69,13 @@ def training_digests(selection: Selection, facts: Sequence[CaseFacts]) -> list[s
 
 
 def _read_all(cases: Sequence[Case]) -> list[CaseFacts]:
-    with ThreadPoolExecutor(default_threads()) as pool:
-        try:
-            return list(tqdm(pool.map(_facts, cases), "Checking cases", len(cases), leave=False, disable=None))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    return map_cases(_facts, cases, default_threads(), "Checking cases")
 
 
 def _facts(case: Case) -> CaseFacts:
     with blaming(f"case {case['name']}"):
         scans, mask = read_case(case)
         samples = [sample_values(scan) for scan in scans]
-        if any(len(values) == 0 or values.min() == values.max() for values in samples):
-            raise InputError("its image is blank; replace or remove the case")
     inside = np.flatnonzero(mask.voxels)
     chosen = np.unravel_index(inside[:: max(1, len(inside) // FOREGROUND_SAMPLES)], mask.grid.shape)
     return CaseFacts(

@@ -18,8 +18,10 @@ def main() -> None:
     add("-i", "--input", help="a DICOM folder, zip or file; default: HOLOSCAN_INPUT_PATH, else input")
     add("-o", "--output", help="a folder for the SEG; default: HOLOSCAN_OUTPUT_PATH, else output")
     add("-m", "--model", help="ct, mr, a model file or its folder; default: HOLOSCAN_MODEL_PATH, else by Modality")
-    add("--series", metavar="N|all", default=variable("SGUNET_SERIES") or None, help="default: SGUNET_SERIES")
-    add("-l", "--log-level", type=str.upper, choices=LOG_LEVELS, default=variable("HOLOSCAN_LOG_LEVEL", "ERROR"))
+    series = variable("SGUNET_SERIES") or None
+    add("--series", metavar="N|all", default=series, help="which of several usable series; default: SGUNET_SERIES")
+    level = variable("HOLOSCAN_LOG_LEVEL", "ERROR")
+    add("-l", "--log-level", type=str.upper, choices=LOG_LEVELS, default=level, help="how much the SDK logs")
     options = parser.parse_args()
     os.environ["HOLOSCAN_LOG_LEVEL"] = options.log_level
     with exit_with_one_line():

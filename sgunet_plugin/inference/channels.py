@@ -6,7 +6,7 @@ from pathlib import Path
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import list_volumes, volume_stem
 
-_NUMBERED = re.compile(r"(.+)_(\d{4})")
+CHANNEL_NAME = re.compile(r"(.+)_(\d{4})")
 
 
 def channel_files(first: Path, channels: int) -> list[Path]:
@@ -24,4 +24,4 @@ def first_channel_files(folder: Path, channels: int) -> list[Path]:
     files = list_volumes(folder)
     if channels == 1:
         return files
-    return [file for file in files if not (match := _NUMBERED.fullmatch(volume_stem(file))) or match[2] == "0000"]
+    return [file for file in files if not (match := CHANNEL_NAME.fullmatch(volume_stem(file))) or match[2] == "0000"]

@@ -22,13 +22,16 @@ ADD_INTERCEPT = "if it is a CT stored without its intercept, subtract 1024"
 
 
 def sample_values(scan: Volume) -> np.ndarray:
-    """Finite values on a lattice that is the same for every voxel order."""
+    """Finite values on a lattice that is the same for every voxel order. A blank scan is refused."""
     indices = []
     for length in scan.grid.shape:
         half = np.arange(0, (length + 1) // 2, max(1, length // (2 * SAMPLES_PER_AXIS)))
         indices.append(np.union1d(half, length - 1 - half))
     values = scan.values(np.ix_(*indices)).ravel()
-    return values[np.isfinite(values)]
+    values = values[np.isfinite(values)]
+    if not len(values) or values.min() == values.max():
+        raise InputError("it is blank: every voxel has the same value or none; export the scan again")
+    return values
 
 
 def looks_like_hounsfield(values: np.ndarray) -> bool:
@@ -58,12 +61,12 @@ def lacks_its_intercept(values: np.ndarray) -> bool:
 def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float, float]:
     """The scan's values that become 0 and 1, unless it is a scan that this channel's model would misread."""
     values = sample_values(scan)
-    if not len(values) or values.min() == values.max():
-        raise InputError("it is blank: every voxel has the same value or none; export the scan again")
     found = f"{values.min():g} to {values.max():g}"
     if scan.modality and modality in ("CT", "MR") and scan.modality != modality:
         raise InputError(f"it is {scan.modality}, but the model is for {modality}; choose another with --model")
     if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
+        if np.mean(values < AIR_HU) > 1 - 2 * MIN_SHARE:
+            raise InputError("nearly all of it is air; give a scan of the body, or crop this one to it")
         remedy = ADD_INTERCEPT if lacks_its_intercept(values) else "give the original CT or, for MR, --model mr"
         raise InputError(f"its values, {found}, are not the Hounsfield units of a body; {remedy}")
     if channel.rule != "percentile":

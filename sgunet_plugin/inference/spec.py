@@ -125,13 +125,14 @@ def encode_spec(spec: ModelSpec) -> str:
     return msgspec.json.encode(spec).decode()
 
 
+def check_version(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
+
+
 def decode_spec(text: str) -> ModelSpec:
     try:
-        version = msgspec.json.decode(text, type=_Version).format_version
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet"
-            )
+        check_version(msgspec.json.decode(text, type=_Version).format_version)
         return msgspec.json.decode(text, type=ModelSpec)
     except msgspec.DecodeError as error:
         raise InputError(f"its metadata is damaged ({error}); export it again") from None

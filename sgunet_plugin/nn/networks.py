@@ -116,7 +116,7 @@ class FastSGUNet(_SliceNetwork):
 
     def _scores(self, x: Tensor) -> Tensor:
         batch = x.shape[0]
-        if self.spatial_dims == 3:
+        if self.spatial_dims == 3:  # not `with_neighbours`, whose change of layout costs time at full resolution
             padded = F.pad(x, (0, 0, 0, 0, 1, 1))
             x = torch.cat([to_slices(part) for part in (padded[:, :, :-2], x, padded[:, :, 2:])], dim=1)
         x = self.stem(_channels_last(x))

@@ -12,6 +12,14 @@ from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
 NARROWEST_SQUEEZE = 64
 
 
+def make_squeeze(channels: int, delta: float | None) -> tuple[nn.Module, int]:
+    """The 1×1 convolution to `delta` times the channels, and how many that is."""
+    if delta is None:
+        return nn.Identity(), channels
+    width = max(1, round(delta * channels))
+    return nn.Conv2d(channels, width, 1, bias=False), width
+
+
 class UltralightConv(nn.Module):
     """A 1×1 squeeze to `delta` times the input channels, a depthwise 1-D kernel per axis, and a pointwise mix.
 
@@ -41,8 +49,7 @@ class UltralightConv(nn.Module):
         self.stride = tuple(stride or ones)
         self.dilation = tuple(dilation or ones)
         self.padding = tuple(padding or (d * (k // 2) for d, k in zip(self.dilation, kernel_size, strict=True)))
-        self.width = in_channels if delta is None else max(1, round(delta * in_channels))
-        self.squeeze = nn.Identity() if delta is None else nn.Conv2d(in_channels, self.width, 1, bias=False)
+        self.squeeze, self.width = make_squeeze(in_channels, delta)
         self.taps = nn.ParameterList(_initial_taps(self.width, length) for length in kernel_size)
         self.pointwise = nn.Conv2d(self.width, out_channels, 1, bias=bias)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE
+from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, make_squeeze
 
 #: Convolutions in each stage, as in Milletari et al.'s V-Net.
 DEPTHS = (1, 2, 3, 3, 3)
@@ -54,8 +54,7 @@ class _PlanarConv(nn.Module):
 
     def __init__(self, channels: int, delta: float) -> None:
         super().__init__()
-        width = channels if channels < NARROWEST_SQUEEZE else max(1, round(delta * channels))
-        self.squeeze = nn.Identity() if width == channels else nn.Conv2d(channels, width, 1, bias=False)
+        self.squeeze, width = make_squeeze(channels, delta if channels >= NARROWEST_SQUEEZE else None)
         self.axial, self.coronal = (nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False) for _ in range(2))
         self.pointwise = nn.Conv2d(width, channels, 1, bias=False)
 

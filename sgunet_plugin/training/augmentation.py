@@ -216,3 +216,14 @@ def blur_in_plane(image: Tensor) -> Tensor:
     padded = F.pad(image, (1, 1, 1, 1), "replicate")
     rows = (padded[..., :-2, :] + padded[..., 2:, :]).add_(padded[..., 1:-1, :], alpha=2)
     return (rows[..., :-2] + rows[..., 2:]).add_(rows[..., 1:-1], alpha=2).div_(16)
+
+
+def squared_radius(shape: Sequence[int], centre: np.ndarray, radii: np.ndarray) -> Tensor:
+    """0 at an ellipsoid's centre, and 1 on its surface."""
+    z, y, x = (((torch.arange(n) - c) / r) ** 2 for n, c, r in zip(shape, centre, radii, strict=True))
+    return z[:, None, None] + y[:, None] + x
+
+
+def outside(mask: Tensor) -> Tensor:
+    """1 away from `mask`, falling to 0 at its edge."""
+    return 1 - blur_in_plane(mask.float()).mul_(3).clamp_(max=1)

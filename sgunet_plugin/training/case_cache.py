@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +9,6 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 from monai.transforms import Transform
-from tqdm import tqdm
 
 from sgunet_plugin.datasets.selection import Case
 from sgunet_plugin.datasets.survey import read_case
@@ -19,6 +17,7 @@ from sgunet_plugin.files import atomic_output
 from sgunet_plugin.inference.placement import Placement
 from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import ModelSpec, encode_spec
+from sgunet_plugin.progress import map_cases
 from sgunet_plugin.threads import default_threads
 
 ARRAYS = ("image", "label", "landmarks")
@@ -41,8 +40,7 @@ class LoadCachedCased(Transform):
         return arrays | {"extra": case.get("extra", False)}
 
     def fill(self, cases: Sequence[Mapping[str, Any]]) -> None:
-        with ThreadPoolExecutor(default_threads()) as pool:
-            list(tqdm(pool.map(self._cached, cases), "Preprocessing", len(cases), leave=False, disable=None))
+        map_cases(self._cached, cases, default_threads(), "Preprocessing")
 
     def _cached(self, given: Mapping[str, Any]) -> dict[str, Path]:
         images = given["image"] if isinstance(given["image"], list) else [given["image"]]

@@ -1,4 +1,4 @@
-"""Writing a trained network as a model file, and reading its weights back."""
+"""Writing a trained network as a model file."""
 
 import copy
 import io

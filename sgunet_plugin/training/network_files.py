@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pydoc import locate
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import model_path
-from sgunet_plugin.inference.spec import FORMAT_VERSION, METADATA_KEY, ModelSpec, decode_spec, encode_spec
+from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
 from sgunet_plugin.training.checkpoints import load_safely
@@ -69,14 +70,19 @@ class TrainedNetwork:
         load_weights(network, self.weights)
         return network
 
-    def untrained(self, **changes: Any) -> nn.Module:
-        options = self.definition | changes
+    def maker(self) -> partial[nn.Module]:
+        """The network's class, with its arguments as defaults."""
+        options = dict(self.definition)
         target = str(options.pop("_target_", None))
         kind = locate(target) if target.startswith(TRUSTED_PACKAGES) else None
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise InputError(f"its network, {target}, is neither ours nor MONAI's; use the run's own model.onnx")
+        return partial(kind, **options)
+
+    def untrained(self, **changes: Any) -> nn.Module:
+        make = self.maker()
         try:
-            return kind(**options)
+            return make(**changes)
         except Exception as error:  # whatever a constructor makes of arguments from a file
             raise InputError(f"its network cannot be built ({error})") from None
 
@@ -112,7 +118,7 @@ def read_trained(source: str | Path) -> TrainedNetwork:
     content = load_safely(path)
     with blaming(path):
         if isinstance(content, Mapping) and "trained" in content:
-            check_version(content)
+            check_version(content.get("format_version"))
             return TrainedNetwork.from_description(content["trained"], content["trained"]["weights"])
         # Bare weights, as the model zoo wants them, are described by the bundle around them.
         config = path.resolve().parents[1] / "configs" / "metadata.json"
@@ -122,11 +128,6 @@ def read_trained(source: str | Path) -> TrainedNetwork:
             return TrainedNetwork.from_description(json.loads(config.read_bytes())[METADATA_KEY], dict(content))
         except (json.JSONDecodeError, KeyError, TypeError):
             raise InputError(f"{config} does not describe it; give the run's checkpoint.pt") from None
-
-
-def check_version(checkpoint: Mapping[str, Any]) -> None:
-    if (version := checkpoint.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
 
 
 def _from_model_file(path: Path) -> TrainedNetwork:

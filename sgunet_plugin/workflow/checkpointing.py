@@ -1,7 +1,6 @@
 """What identifies a run, and saving and resuming it."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -13,29 +12,16 @@ from torch import nn
 from sgunet_plugin.datasets.selection import Selection
 from sgunet_plugin.datasets.survey import CaseFacts, training_digests
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.inference.spec import FORMAT_VERSION, ModelSpec, encode_spec
+from sgunet_plugin.inference.spec import FORMAT_VERSION, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
-from sgunet_plugin.training.network_files import TrainedNetwork, check_version
+from sgunet_plugin.training.network_files import TrainedNetwork, load_weights
 from sgunet_plugin.training.planning import Plan
 from sgunet_plugin.workflow.config import resolved, running_workflow
 from sgunet_plugin.workflow.run_folder import RunFolder
+from sgunet_plugin.workflow.settings import FREE_SETTINGS, differences, record
 from sgunet_plugin.workflow.trainer import ShapeGuidedTrainer
 
 logger = logging.getLogger(__name__)
-
-#: What a run may change when it resumes. The data is compared by its content instead.
-FREE_SETTINGS = {
-    "_meta_",
-    "bundle_root",
-    "data_root",
-    "dataset_dir",
-    "extra_dataset_dir",
-    "output_dir",
-    "device",
-    "workers",
-    "run",
-    "training",
-}
 
 
 class Run:
@@ -58,9 +44,9 @@ class Run:
         self.history: list[dict[str, Any]] = []
         self.definition = resolved("network_def")
         self.config = {key: value for key, value in running_workflow().parser.get().items() if key not in FREE_SETTINGS}
-        self.settings = {key: json.dumps(value, sort_keys=True, default=str) for key, value in self.config.items()}
+        self.settings = record(self.config)
         digests = [case.scan_digest + case.mask_digest for case in facts]
-        self.data = hashlib.sha256("".join([*digests, *self.trained_on, encode_spec(plan.spec)]).encode()).hexdigest()
+        self.data = hashlib.sha256("".join([*digests, *self.trained_on]).encode()).hexdigest()
 
     def trained(self) -> TrainedNetwork:
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
@@ -106,16 +92,25 @@ class Checkpointer:
         with blaming(self.run.folder.checkpoint):
             if not isinstance(state, dict) or "settings" not in state:
                 raise InputError("it is not a checkpoint of this bundle; choose another --output_dir")
-            check_version(state)
-            changed = [f"--{key}" for key, value in state["settings"].items() if self.run.settings.get(key) != value]
-            if changed or state["data"] != self.run.data:
+            check_version(state.get("format_version"))
+            chosen, defaults = differences(state["settings"], self.run.settings)
+            if chosen or state["data"] != self.run.data or not self._same_plan(state["trained"]["spec"]):
                 raise InputError(
-                    f"it is from a run with other {', '.join(changed) or 'data'}; "
+                    f"it is from a run with other {', '.join(f'--{key}' for key in chosen) or 'data'}; "
                     "repeat that run's command to resume it, or choose another --output_dir"
                 )
-        self.run.network.load_state_dict(state["trained"]["weights"])
+            load_weights(self.run.network, state["trained"]["weights"])
+        if defaults:
+            logger.warning("The run goes on with this release's defaults for %s", ", ".join(defaults))
         trainer.optimizer.load_state_dict(state["optimizer"])
         if trainer.shape_guidance:
             trainer.shape_guidance.load_state_dict(state["shape_guidance"])
         trainer.state.epoch, trainer.state.iteration, trainer.seconds, trainer.progress = state["position"]
         self.run.history[:] = state["history"]
+
+    def _same_plan(self, stored: str) -> bool:
+        """Headers are not in the data's digest. Piece rules are left out, since finishing a run chooses them."""
+        then, now = decode_spec(stored), self.run.plan.spec
+        return all(
+            getattr(then, name) == getattr(now, name) for name in ("channels", "names", "orientation", "spacing")
+        )

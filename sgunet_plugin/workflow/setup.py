@@ -72,8 +72,8 @@ def network_maker(name: str | None, default: str, pretrained: TrainedNetwork | N
     if pretrained:
         if name is not None:
             raise InputError("--pretrained brings its own network; leave out --network")
-        options = {key: value for key, value in pretrained.definition.items() if key != "_target_"}
-        return partial(type(pretrained.build()), **options)
+        pretrained.build()  # refuses a definition that its weights do not bear out
+        return pretrained.maker()
     return choose("network", name or default, NETWORKS)
 
 

@@ -2,12 +2,10 @@
 
 import json
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from tqdm import tqdm
 
 from sgunet_plugin.datasets.importers.published import Published
 from sgunet_plugin.datasets.importers.splits import split_patients
@@ -16,6 +14,7 @@ from sgunet_plugin.files import atomic_folder, write_text
 from sgunet_plugin.imaging.dicom.regular import on_regular_grid
 from sgunet_plugin.imaging.io import write_volume
 from sgunet_plugin.imaging.organs import ABNORMAL_STRUCTURE, coding
+from sgunet_plugin.progress import map_cases
 
 
 def write_dataset(
@@ -35,12 +34,8 @@ def write_dataset(
     parts = dict.fromkeys(sorted(dataset.cases), "Ts") | dict.fromkeys(training, "Tr")
     notes = {name: [reason] for name, reason in dataset.left_out.items()}
     with atomic_folder(folder) as partial:
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                done = pool.map(lambda name: _write_case(dataset, name, parts[name], partial, whole_organ), parts)
-                notes |= zip(parts, tqdm(done, total=len(parts), unit="case", leave=False, disable=None), strict=True)
-            finally:
-                pool.shutdown(cancel_futures=True)
+        done = map_cases(lambda n: _write_case(dataset, n, parts[n], partial, whole_organ), parts, threads, "Importing")
+        notes |= zip(parts, done, strict=True)
         if len(training) > 1:
             write_text(partial / "splits_final.json", json.dumps(msgspec.to_builtins(folds), indent=2))
         write_text(partial / "dataset.json", json.dumps(description, indent=2))

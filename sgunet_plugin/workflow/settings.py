@@ -1,0 +1,37 @@
+"""A run's settings, and which differences keep it from resuming."""
+
+import json
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from typing import Any
+
+#: What a run may change when it resumes. The data is compared by its content instead.
+FREE_SETTINGS = {
+    *("_meta_", "bundle_root", "data_root", "dataset_dir", "extra_dataset_dir", "output_dir"),
+    *("device", "workers", "run", "training"),
+}
+
+
+def record(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting as text, by its id, and the ids that are not at this release's default."""
+    defaults = json.loads((files("sgunet_bundle") / "configs" / "train.json").read_bytes())
+    values, usual = dict(_flattened(config)), dict(_flattened(defaults))
+    return {"values": values, "chosen": [key for key, value in values.items() if usual.get(key) != value]}
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The ids that the user has changed, and those whose default a release has."""
+    chosen = {*then["chosen"], *now["chosen"]}
+    changed = [key for key in then["values"] | now["values"] if then["values"].get(key) != now["values"].get(key)]
+    return [key for key in changed if key in chosen], [key for key in changed if key not in chosen]
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        yield key, json.dumps(value, default=str).replace("::", "#")  # MONAI respells references as it parses
+        return
+    for name, item in value.items():
+        if key or name not in FREE_SETTINGS:
+            yield from _flattened(item, f"{key}#{name}" if key else name)
