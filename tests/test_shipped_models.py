@@ -63,7 +63,7 @@ def test_a_sagittal_slab_of_60_mm_keeps_most_of_its_liver(as_published):
     model, scan = Model("ct"), read_volume(as_published / "totalsegmentator" / "example_ct.nii.gz")
     expected, voxels = model.segment([scan]).voxels[..., 73:93] == 1, scan.values()[..., 73:93]
     found = model.segment([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).voxels == 1
-    assert 2 * (found & expected).sum() / (found.sum() + expected.sum()) > 0.65
+    assert 2 * (found & expected).sum() / (found.sum() + expected.sum()) > 0.85
 
 
 @pytest.mark.full

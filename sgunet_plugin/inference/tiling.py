@@ -20,7 +20,7 @@ AIR_MARGIN = -8.0
 #: Voxels of air kept on each side of the body, so that the network sees its outline.
 AIR_BORDER = 2
 #: Scores' worth of its own edge that is added to each side of a slice under half as wide as any in training.
-NARROW_BORDER = 8
+NARROW_BORDER = 20
 
 
 class _Window(NamedTuple):
