@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+ROOT = Path(__file__).parents[1]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -54,3 +56,17 @@ def as_published(real_data, tmp_path_factory):
 def phantom_model():
     """A tiny model file of format version 1, trained on phantoms 1-4 and 6-9. Every release must still open it."""
     return Path(__file__).parent / "fixtures" / "phantom.onnx"
+
+
+@pytest.fixture(scope="session")
+def deploy_python():
+    """SGUNET_DEPLOY_PYTHON, or else that of .venv-deploy, which is made or brought up to date."""
+    if "SGUNET_DEPLOY_PYTHON" in os.environ:
+        return Path(os.environ["SGUNET_DEPLOY_PYTHON"])
+    if sys.platform != "linux":
+        pytest.skip("the SDK runs only on Linux")
+    python = ROOT / ".venv-deploy" / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[deploy]"], check=True)
+    return python

@@ -55,13 +55,13 @@ def chaos_ct(root, numbers, part="Train_Sets"):
             write_pngs(folder / "Ground", organs[::-1] == 1, "liver_GT_{:03d}.png".format)
 
 
-def chaos_mr(root, numbers, sequence="T2SPIR"):
+def chaos_mr(root, numbers, sequence="T2SPIR", appearance=lambda scan: scan):
     for number in numbers:
         scan, organs, _ = phantom(number)
         folder = root / "Train_Sets" / "MR" / str(number) / sequence
         phases = {"": scan} if sequence == "T2SPIR" else {"InPhase": scan, "OutPhase": phantom(99)[0]}
         for phase, volume in phases.items():
-            for index, dataset in enumerate(make_slices(volume, Modality="MR")):
+            for index, dataset in enumerate(make_slices(appearance(volume), Modality="MR")):
                 name = f"IMG-0004-{2 * index + (phase != 'OutPhase'):05d}.dcm"
                 save([dataset], folder / "DICOM_anon" / phase, name)
         write_pngs(folder / "Ground", organs * np.uint8(63), lambda index: f"IMG-0004-{2 * index + 1:05d}.png")

@@ -51,25 +51,11 @@ def test_without_the_sdk_the_extra_is_named():
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and '".[deploy]"' in result.stderr
 
 
-@pytest.fixture(scope="module")
-def python():
-    """SGUNET_DEPLOY_PYTHON, or else that of .venv-deploy, which is made or brought up to date."""
-    if "SGUNET_DEPLOY_PYTHON" in os.environ:
-        return Path(os.environ["SGUNET_DEPLOY_PYTHON"])
-    if sys.platform != "linux":
-        pytest.skip("the SDK runs only on Linux")
-    python = ROOT / ".venv-deploy" / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[deploy]"], check=True)
-    return python
-
-
 @pytest.fixture
-def app(python, tmp_path):
+def app(deploy_python, tmp_path):
     def run(*arguments, program=("-m", "sgunet_plugin.deploy"), **variables):
         environment = os.environ | {"LD_LIBRARY_PATH": ""} | {name: str(value) for name, value in variables.items()}
-        command = [python, *program, *arguments]
+        command = [deploy_python, *program, *arguments]
         return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path, timeout=300)
 
     return run
@@ -127,10 +113,12 @@ def test_with_no_model_the_app_goes_by_modality(app, tmp_path):
 
 
 @pytest.mark.full
-def test_the_folder_to_package_runs_by_itself_and_the_packager_reads_it(app, python, phantom_model, tmp_path):
+def test_the_folder_to_package_runs_by_itself_and_the_packager_reads_it(app, deploy_python, phantom_model, tmp_path):
     folder, source = tmp_path / "app", tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "demo", "runs"))  # pip builds in place
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, source], check=True)
+    subprocess.run(
+        [deploy_python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, source], check=True
+    )
     for name in "__main__.py", "app.yaml", "requirements.txt":
         shutil.copy(folder / "sgunet_plugin" / "deploy" / name, folder)
     write_series(SCAN, tmp_path / "input")
@@ -149,4 +137,7 @@ print(json.dumps([manifest, config.populate_package_manifest(build).data, str(bu
     manifest, package, requirements = json.loads(app(program=["-c", script]).stdout)
     assert manifest["environment"]["HOLOSCAN_MODEL_PATH"] == str(PACKAGED_MODELS)
     assert package["resources"]["gpu"] == 0 and requirements == "app/requirements.txt"
-    assert subprocess.run([python.with_name("monai-deploy"), "package", "--help"], capture_output=True).returncode == 0
+    assert (
+        subprocess.run([deploy_python.with_name("monai-deploy"), "package", "--help"], capture_output=True).returncode
+        == 0
+    )

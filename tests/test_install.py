@@ -30,7 +30,7 @@ def sources(tmp_path_factory):
 def install(request, sources, tmp_path):
     """Installs with these extras, and returns a way to run the environment's programs beside a scan."""
     write_volume(SCAN, tmp_path / "scan.nii.gz")
-    write_series(tmp_path / "study", SCAN)
+    write_series(SCAN, tmp_path / "study")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     environment |= {name: str(tmp_path / name) for name in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")}
     environment |= {"SGUNET_EPOCHS": "1", "SGUNET_STEPS_PER_EPOCH": "2", "nnUNet_n_proc_DA": "0"}
