@@ -167,6 +167,26 @@ def test_a_kill_while_finishing_is_finished_without_more_training(dataset, tmp_p
     assert after["position"] == before["position"]
 
 
+def test_a_run_keeps_the_hidden_files_that_were_in_its_folder(dataset, tmp_path):
+    theirs = [tmp_path / ".cache" / "mine.txt", tmp_path / "other job" / ".partial-1" / "mask.nii"]
+    for path in theirs:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    train(dataset, tmp_path, **BRIEF)
+    assert all(path.exists() for path in theirs)
+
+
+def test_a_shipped_models_name_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "mr").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert read_trained("mr").spec.modality == "MR"
+
+
+def test_a_batch_too_small_to_normalise_is_refused(dataset, tmp_path):
+    settings = {"pretrained": "ct", "batch_size": 1, "patch_size": [8, 32, 32]}
+    assert "raise --batch_size" in refusal(train, dataset, tmp_path, **settings)
+
+
 def test_a_finished_run_and_other_peoples_files_are_not_overwritten(finished, dataset, tmp_path):
     assert "finished run" in refusal(train, dataset, finished, **LEARNS)
     (tmp_path / "configs").mkdir()

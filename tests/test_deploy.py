@@ -137,7 +137,5 @@ print(json.dumps([manifest, config.populate_package_manifest(build).data, str(bu
     manifest, package, requirements = json.loads(app(program=["-c", script]).stdout)
     assert manifest["environment"]["HOLOSCAN_MODEL_PATH"] == str(PACKAGED_MODELS)
     assert package["resources"]["gpu"] == 0 and requirements == "app/requirements.txt"
-    assert (
-        subprocess.run([deploy_python.with_name("monai-deploy"), "package", "--help"], capture_output=True).returncode
-        == 0
-    )
+    packager = [deploy_python.with_name("monai-deploy"), "package", "--help"]
+    assert subprocess.run(packager, capture_output=True).returncode == 0

@@ -60,7 +60,7 @@ def zipped(folder):
 def test_a_series_reads_as_simpleitk_reads_it(tmp_path):
     paths = write_series(SCAN, tmp_path)
     (series,) = find_series(tmp_path)
-    assert (series.modality, series.slice_count, series.files) == ("CT", 6, paths)
+    assert (series.modality, len(series.slices), series.files) == ("CT", 6, paths)
     scan = read_series(series)
     assert_same(scan)
     assert_same(scan, from_simpleitk(sitk.ReadImage(paths)))

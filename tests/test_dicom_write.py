@@ -66,7 +66,7 @@ def with_hole_and_islands(mask):
 def test_organs_come_back_where_they_are_in_the_patient(tmp_path, grid, write, read):
     write(true_mask(tmp_path, grid), tmp_path / "out.dcm")
     np.testing.assert_array_equal(read(tmp_path / "out.dcm", grid), make_phantom(0, grid)[1].voxels)
-    assert [series.slice_count for series in find_series(tmp_path)] == [9], "our own output is skipped"
+    assert [len(series.slices) for series in find_series(tmp_path)] == [9], "our own output is skipped"
 
 
 @pytest.mark.parametrize(("write", "read"), FORMATS)

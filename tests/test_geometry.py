@@ -60,7 +60,7 @@ def test_tiles_put_every_score_where_it_belongs(phantom_model, shape, stride):
         coarse = tile[..., ::stride, ::stride]
         return np.concatenate([coarse, 3 * coarse], axis=1)
 
-    np.testing.assert_allclose(predict_margins(image, spec, network, 2), 2 * image[..., ::stride, ::stride], atol=1e-5)
+    np.testing.assert_allclose(predict_margins(image, spec, network), 2 * image[..., ::stride, ::stride], atol=1e-5)
 
 
 @given(st.tuples(*[st.integers(0, 9)] * 4))

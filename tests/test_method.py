@@ -182,3 +182,23 @@ def test_muon_resumes_exactly_from_its_state():
     step(network, optimizer)
     step(twin, resumed)
     assert changed(twin, snapshot(network)) == []
+
+
+@pytest.mark.parametrize(
+    ("logits", "target", "cause"),
+    [
+        (torch.zeros(2, 2, 8, 8), torch.full((2, 1, 8, 8), 255, dtype=torch.uint8), "whole numbers from 0 to 1"),
+        (torch.zeros(2, 2, 8, 8), torch.full((2, 1, 8, 8), 0.7), "whole numbers"),
+        (torch.zeros(2, 2, 8, 8), torch.zeros(1, 1, 8, 8), "shape"),
+        (torch.zeros(2, 1, 8, 8), torch.zeros(2, 1, 8, 8), "regions=True"),
+        ([torch.zeros(2, 2, 8, 8)], torch.zeros(2, 1, 8, 8), "finest output"),
+    ],
+)
+def test_guidance_refuses_what_it_would_misread(logits, target, cause):
+    with pytest.raises(ValueError, match=cause):
+        ShapeGuidance(1, (8, 8)).loss(logits, target)
+
+
+def test_guidance_takes_boolean_labels_with_no_channel_axis():
+    guidance, logits, target = ShapeGuidance(1, (8, 8)), torch.randn(2, 2, 8, 8), torch.rand(2, 8, 8) > 0.5
+    assert guidance.loss(logits, target) == guidance.loss(logits, target[:, None].long())

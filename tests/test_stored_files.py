@@ -65,9 +65,15 @@ def test_a_default_that_a_release_changed_lets_it_resume_but_a_users_change_does
     for change in ({"theta2": 0.03}, {"train#patch#warp": 0.5}):
         with pytest.raises(RuntimeError) as caught:
             resume(checkpoint, **change)
-        assert f"other --{next(iter(change))};" in explain(caught.value)
+        assert f"other --{next(iter(change))} (it had the default);" in explain(caught.value)
     resume(checkpoint)
     assert (checkpoint.parent / "model.onnx").exists()
+
+
+def test_a_setting_deleted_from_the_config_keeps_it_from_resuming(checkpoint):
+    with pytest.raises(RuntimeError) as caught:
+        resume(checkpoint, loss={"_target_": "sgunet_plugin.nn.losses.SegmentationLoss", "alpha": "@alpha"})
+    assert "other --loss#dice" in explain(caught.value)
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_by_name(checkpoint, tmp_path):

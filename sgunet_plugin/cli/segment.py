@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, help="a .nii, .nii.gz, .nrrd or .mha scan; a DICOM folder, zip or file; a folder of those")
     add("-o", "--output", required=True, help="the mask, whose suffix picks the format (.dcm: SEG); a cohort's folder")
-    add("--model", help="ct, mr or a model.onnx file; default: by Modality for DICOM, else ct")
+    add("--model", help="ct, mr, or a model.onnx or its folder; default: by Modality for DICOM, else ct")
     add("--series", metavar="N|all", help="which of a DICOM study's usable series, as numbered when they are listed")
     add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm; or the format of a cohort's masks")
     add("--volumes", type=Path, metavar="X.csv", help="also write each organ's millilitres and mean intensity")

@@ -1,6 +1,5 @@
 """Running a cohort, or one shard of it."""
 
-import errno
 import re
 import shutil
 import sys
@@ -14,7 +13,7 @@ from tqdm import tqdm
 from sgunet_plugin.cohort.entries import Entry, list_entries
 from sgunet_plugin.cohort.page import write_page
 from sgunet_plugin.cohort.receipts import Receipt
-from sgunet_plugin.cohort.worker import Worker
+from sgunet_plugin.cohort.worker import DISK_FULL, Worker
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.evaluation.volumes import write_volumes
 from sgunet_plugin.files import PARTIAL_PREFIX, check_writable
@@ -76,7 +75,7 @@ def segment_cohort(
         if _write_report(entries, worker, table, output / PAGE):
             summary.table, summary.page = table, output / PAGE
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         raise InputError(f"{output}: the disk is full; make room and run again, which does only the rest") from None
     summary.failures.sort()

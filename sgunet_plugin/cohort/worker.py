@@ -22,6 +22,7 @@ from sgunet_plugin.jobs.scans import Scan
 from sgunet_plugin.jobs.single import run_job
 
 JPEG_QUALITY = 70
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Worker:
@@ -117,7 +118,7 @@ def _noting_failure(entry: Entry, receipt: Receipt) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise
         line = (one_line(error) or f"unexpected {type(error).__name__}; segment it alone to see why").removeprefix(
             "error: "

@@ -7,9 +7,8 @@ from nibabel import orientations
 from scipy import ndimage
 
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.resampling import Box, span
 from sgunet_plugin.imaging.volume import Grid, Volume, by
-
-Box = tuple[slice, ...]
 
 
 def label_boxes(labels: np.ndarray) -> dict[int, Box]:
@@ -18,8 +17,8 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
     footprint = labels.max(axis=0)
     if not footprint.any():
         return {}
-    rows, columns = _span(footprint.any(axis=1)), _span(footprint.any(axis=0))
-    crop = (_span(labels.max(axis=(1, 2))), rows, columns)
+    rows, columns = span(footprint.any(axis=1)), span(footprint.any(axis=0))
+    crop = (span(labels.max(axis=(1, 2))), rows, columns)
     return {
         label: tuple(slice(outer.start + s.start, outer.start + s.stop) for outer, s in zip(crop, box, strict=True))
         for label, box in enumerate(ndimage.find_objects(labels[crop], int(footprint.max())), start=1)
@@ -50,11 +49,6 @@ def on_grid(volume: Volume, grid: Grid) -> Volume:
     if not turned.matches(grid) or (positions is not None and order[0, 0] != 0):
         raise InputError(f"the grids differ: {_difference(turned, grid)}; resample one onto the other's grid")
     return replace(volume, voxels=voxels, grid=grid, header=None)
-
-
-def _span(occupied: np.ndarray) -> slice:
-    indices = np.flatnonzero(occupied)
-    return slice(int(indices[0]), int(indices[-1]) + 1)
 
 
 def _difference(one: Grid, other: Grid) -> str:

@@ -6,7 +6,8 @@ from statistics import fmean
 import numpy as np
 from scipy.spatial import KDTree
 
-from sgunet_plugin.evaluation.geometry import Box, label_boxes, on_grid, patient_points, slice_voxel_ml
+from sgunet_plugin.evaluation.geometry import label_boxes, on_grid, patient_points, slice_voxel_ml
+from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Grid, Volume
 
 DISTANCES = ("assd_mm", "mssd_mm", "rmsd_mm")

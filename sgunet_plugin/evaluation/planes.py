@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from sgunet_plugin.evaluation.geometry import Box, patient_points
+from sgunet_plugin.evaluation.geometry import patient_points
+from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Grid, Volume
 
 #: An organ's position is estimated from about this many samples along each side of its box.

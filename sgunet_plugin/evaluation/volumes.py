@@ -8,8 +8,9 @@ from unicodedata import normalize
 
 import numpy as np
 
-from sgunet_plugin.evaluation.geometry import Box, label_boxes, on_grid, slice_voxel_ml
+from sgunet_plugin.evaluation.geometry import label_boxes, on_grid, slice_voxel_ml
 from sgunet_plugin.files import atomic_output
+from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Volume
 
 COLUMNS = ("case", "label", "organ", "volume_ml", "mean_intensity", "cut_off")

@@ -14,6 +14,8 @@ BAND_ROWS = 32
 #: Slabs this large stay in the processor's cache.
 SLAB_VOXELS = 2_000_000
 
+Box = tuple[slice, ...]
+
 
 def linear_weights(positions: np.ndarray, length: int, smooth: bool = False) -> np.ndarray:
     """The matrix that samples `length` values at fractional indices. With `smooth`, reducing also averages."""
@@ -22,9 +24,14 @@ def linear_weights(positions: np.ndarray, length: int, smooth: bool = False) -> 
     reach = int(np.ceil(width.max()))
     columns = np.floor(positions).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
     taps = np.maximum(0, 1 - np.abs(columns - positions[:, None]) / width[:, None])
-    taps /= taps.sum(1, keepdims=True)
-    weights = np.zeros((len(positions), length), np.float32)
-    np.add.at(weights, (np.arange(len(positions))[:, None], np.clip(columns, 0, length - 1)), taps)
+    return banded(taps, columns, length)
+
+
+def banded(taps: np.ndarray, columns: np.ndarray, length: int) -> np.ndarray:
+    """The matrix whose rows hold `taps`, summing to one, in `columns`. Those beyond an end fall on it."""
+    weights = np.zeros((len(taps), length), np.float32)
+    places = np.arange(len(taps))[:, None], np.clip(columns, 0, length - 1)
+    np.add.at(weights, places, taps / taps.sum(1, keepdims=True))
     return weights
 
 
@@ -34,7 +41,7 @@ def span(flags: np.ndarray | np.bool_) -> slice:
     return slice(found[0], found[-1] + 1) if len(found) else slice(0, 0)
 
 
-def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+def bounding_box(mask: np.ndarray) -> Box:
     slices = span(mask.any(axis=(1, 2)))
     plane = np.asarray(mask[slices].any(axis=0))
     return slices, span(plane.any(axis=1)), span(plane.any(axis=0))

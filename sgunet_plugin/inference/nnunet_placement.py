@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sgunet_plugin.imaging.resampling import linear_weights, resample_in_slabs
+from sgunet_plugin.imaging.resampling import banded, linear_weights, resample_in_slabs
 from sgunet_plugin.imaging.volume import Grid
 from sgunet_plugin.inference.placement import Placement
 
@@ -95,7 +95,4 @@ def spline_weights(positions: np.ndarray, length: int) -> np.ndarray:
     basis = ((2 - distance) ** 3 - 4 * np.maximum(0, 1 - distance) ** 3) / 6
     taps = basis @ (math.sqrt(3) * SPLINE_POLE ** np.abs(knots[:, None] - offsets))
     taps[np.abs(taps) < 1e-9] = 0  # so that an axis that keeps its size costs no more than a copy
-    taps /= taps.sum(1, keepdims=True)
-    weights = np.zeros((len(positions), length), np.float32)
-    np.add.at(weights, (np.arange(len(positions))[:, None], np.clip(whole + offsets, 0, length - 1)), taps)
-    return weights
+    return banded(taps, whole + offsets, length)

@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.resampling import bounding_box, slabs
+from sgunet_plugin.imaging.resampling import Box, bounding_box, slabs
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.intensity import checked_window
 from sgunet_plugin.inference.nnunet_placement import NnunetPlacement
-from sgunet_plugin.inference.postprocessing import Box
 from sgunet_plugin.inference.spec import ModelSpec, NnunetRecipe, Normalisation
 
 SMALLEST_SPREAD = 1e-8

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cc3d
 import numpy as np
 
-from sgunet_plugin.imaging.resampling import bounding_box, resample, slabs, span
+from sgunet_plugin.imaging.resampling import Box, bounding_box, resample, slabs, span
 from sgunet_plugin.inference.placement import Placement
 from sgunet_plugin.inference.spec import Label, ModelSpec
 from sgunet_plugin.threads import for_each
@@ -16,8 +16,6 @@ DROPPED_MARGIN = -4.0
 CUT_PIECE_ALLOWANCE = 0.2
 #: Only voxels that beat the background by this much, odds of 7 to 1, count toward a label's `min_ml`.
 SURE_MARGIN = 2.0
-
-Box = tuple[slice, ...]
 
 
 def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1) -> np.ndarray:

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.resampling import span
 from sgunet_plugin.inference.spec import ModelSpec
-from sgunet_plugin.threads import for_each
 
 Network = Callable[[np.ndarray], np.ndarray]
 GAUSSIAN_SIGMA = 1 / 8  # of a tile's side
@@ -33,22 +31,22 @@ class _Window(NamedTuple):
     weights: np.ndarray
 
 
-def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int = 1) -> np.ndarray:
+def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network) -> np.ndarray:
     """Each label's logit minus the background's, as (labels, *space), `spec.tiling.stride` times coarser."""
     stride = spec.tiling.stride
     narrow = np.multiply(image.shape[2:], spec.spacing[1:]) < spec.narrowest_mm / 2
     if not narrow.any():
-        return _margins(image, spec, network, threads)
+        return _margins(image, spec, network)
     # The body goes on beyond a coronal or sagittal slab, as it does beyond an axial one.
     borders = (NARROW_BORDER * narrow).tolist()
     image = np.pad(
         image, [(0, 0), (0, 0), *((n * step,) * 2 for n, step in zip(borders, stride[1:], strict=True))], "edge"
     )
     rows, columns = (slice(n, -n or None) for n in borders)
-    return _margins(image, spec, network, threads)[..., rows, columns]
+    return _margins(image, spec, network)[..., rows, columns]
 
 
-def _margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int) -> np.ndarray:
+def _margins(image: np.ndarray, spec: ModelSpec, network: Network) -> np.ndarray:
     stride = spec.tiling.stride
     shape = [math.ceil(length / step) for length, step in zip(image.shape[1:], stride, strict=True)]
     margins = np.full((len(spec.labels), *shape), AIR_MARGIN, np.float32)
@@ -56,7 +54,7 @@ def _margins(image: np.ndarray, spec: ModelSpec, network: Network, threads: int)
     coarse = [
         slice(side.start // step, math.ceil(side.stop / step)) for side, step in zip(body, stride[1:], strict=True)
     ]
-    _blend_tiles(image[..., body[0], body[1]], spec, network, threads, margins[..., coarse[0], coarse[1]])
+    _blend_tiles(image[..., body[0], body[1]], spec, network, margins[..., coarse[0], coarse[1]])
     return margins
 
 
@@ -70,13 +68,11 @@ def _body(image: np.ndarray, stride: Sequence[int]) -> list[slice]:
     ]
 
 
-def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, threads: int, margins: np.ndarray) -> None:
+def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, margins: np.ndarray) -> None:
     tiling = spec.tiling
     axes = list(map(_windows, image.shape[1:], tiling.size, tiling.step, tiling.divisor, tiling.stride))
     margins[:] = 0
-    lock = Lock()
-
-    def add(tile: tuple[_Window, ...]) -> None:
+    for tile in itertools.product(*axes):
         sources, paddings, targets, crops, weights = zip(*tile, strict=True)
         block = image[(slice(None), *sources)]
         if spec.nnunet is None and any(paddings[0]):
@@ -92,10 +88,7 @@ def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, threads: 
         for axis, axis_weights in enumerate(weights):
             if len(axes[axis]) > 1:
                 part *= axis_weights.reshape(-1, *[1] * (2 - axis))
-        with lock:
-            margins[(slice(None), *targets)] += part
-
-    for_each(add, itertools.product(*axes), threads)
+        margins[(slice(None), *targets)] += part
 
 
 def _windows(length: int, size: int, step: float, divisor: int, stride: int) -> list[_Window]:

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sgunet_plugin.nn.slices import channels_last
 from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, UltralightConv
 
 #: A depthwise step has one filter per input channel. With fewer than this, it could not tell edges apart.
@@ -32,11 +32,11 @@ class Conversion:
         )
 
 
-def to_ultralight(network: nn.Module, delta: float = 0.25, *, narrowest_squeeze: int = NARROWEST_SQUEEZE) -> Conversion:
+def to_ultralight(network: nn.Module, delta: float = 0.25) -> Conversion:
     """Replace a network's 2D and 3D convolutions in place, with new weights. Do it before making the optimiser.
 
     Transposed convolutions become linear upsampling and an ultralight convolution. As in the paper's first block,
-    inputs with under `narrowest_squeeze` channels are not thinned by `delta`.
+    inputs with few channels are not thinned by `delta`.
     """
     if not 0 < delta <= 1:
         raise ValueError(f"delta must be in (0, 1], not {delta}")
@@ -49,7 +49,7 @@ def to_ultralight(network: nn.Module, delta: float = 0.25, *, narrowest_squeeze:
             continue
         reason = _reason_to_leave(conv, owners) if name else "with no parent module"
         if reason is None:
-            replacement = _replacement(conv, delta if conv.in_channels >= narrowest_squeeze else None)
+            replacement = _replacement(conv, delta if conv.in_channels >= NARROWEST_SQUEEZE else None)
             if count_parameters(replacement) < count_parameters(conv):
                 replacements[conv] = replacement.to(conv.weight.device, conv.weight.dtype).train(conv.training)
                 replaced.append(name)
@@ -128,11 +128,6 @@ class DropIn(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out = self.layers(channels_last(x))
         return out.contiguous() if x.is_contiguous() else out
-
-
-def channels_last(x: Tensor) -> Tensor:
-    # Not `contiguous`, which leaves the layout of a single channel undecided.
-    return x.to(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
 
 
 class _Pad(nn.Module):

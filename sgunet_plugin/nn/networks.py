@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgunet_plugin.nn.convolutions import SliceConv, make_convolution
-from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
+from sgunet_plugin.nn.slices import across_slices, channels_last, to_slices, to_volumes
 from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE
 
 Strides = Sequence[Sequence[int]]
@@ -69,7 +69,7 @@ class PaperSGUNet(_SliceNetwork):
 
     def _scores(self, x: Tensor) -> Tensor:
         batch = x.shape[0]
-        x = _channels_last(to_slices(x) if self.spatial_dims == 3 else x)
+        x = channels_last(to_slices(x) if self.spatial_dims == 3 else x)
         skips = []
         for units, dropout, stride in zip(self.encoder, self.dropout, self.strides, strict=True):
             x = dropout(units(_pool(x, stride, batch), batch))
@@ -119,7 +119,7 @@ class FastSGUNet(_SliceNetwork):
         if self.spatial_dims == 3:  # not `with_neighbours`, whose change of layout costs time at full resolution
             padded = F.pad(x, (0, 0, 0, 0, 1, 1))
             x = torch.cat([to_slices(part) for part in (padded[:, :, :-2], x, padded[:, :, 2:])], dim=1)
-        x = self.stem(_channels_last(x))
+        x = self.stem(channels_last(x))
         skips = []
         for stage, units in enumerate(self.encoder):
             x = units(_pool(x, self.strides[stage], batch) if stage else x, batch)
@@ -174,11 +174,6 @@ def _dense(in_channels: int, out_channels: int, stride: Sequence[int], padding: 
     kernel = (rows + 2 * padding, columns + 2 * padding)
     conv = nn.Conv2d(in_channels, out_channels, kernel, (rows, columns), padding, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
-
-
-def _channels_last(slices: Tensor) -> Tensor:
-    # Not `contiguous`, which leaves the layout of a single channel undecided.
-    return slices.to(memory_format=torch.channels_last)
 
 
 def _pool(slices: Tensor, stride: Sequence[int], batch: int) -> Tensor:

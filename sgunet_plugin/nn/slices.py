@@ -30,3 +30,8 @@ def with_neighbours(slices: Tensor, batch: int) -> Tensor:
     """Three times the channels: the slice before, each slice, and the one after. This one copies."""
     padded = F.pad(slices.reshape(batch, -1, *slices.shape[1:]).movedim(2, 4), (0, 0, 0, 0, 0, 0, 1, 1))
     return torch.cat([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], dim=4).flatten(0, 1).movedim(3, 1)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    # Not `contiguous`, which leaves the layout of a single channel undecided.
+    return x.to(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from sgunet_plugin.nn.slices import channels_last
 from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, make_squeeze
 
 #: Convolutions in each stage, as in Milletari et al.'s V-Net.
@@ -65,7 +66,7 @@ class _PlanarConv(nn.Module):
 
 def _by_plane(volumes: Tensor, axis: int, layers: Sequence[nn.Module]) -> Tensor:
     """Apply 2D layers to every plane across `axis`."""
-    planes = volumes.movedim(axis, 1).flatten(0, 1).to(memory_format=torch.channels_last)
+    planes = channels_last(volumes.movedim(axis, 1).flatten(0, 1))
     for layer in layers:
         planes = layer(planes)
     return planes.reshape(volumes.shape[0], -1, *planes.shape[1:]).movedim(1, axis)

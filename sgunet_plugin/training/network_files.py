@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
-from sgunet_plugin.inference.shipped import model_path
+from sgunet_plugin.inference.shipped import SHIPPED, model_path
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
@@ -110,7 +110,7 @@ def with_score_stride(spec: ModelSpec, network: nn.Module) -> ModelSpec:
 
 def read_trained(source: str | Path) -> TrainedNetwork:
     """From `ct`, `mr`, a model file, or a run's folder, `checkpoint.pt` or `models/model.pt`."""
-    path = Path(source)
+    path = SHIPPED.get(source, Path(source)) if isinstance(source, str) else source
     if path.is_dir() and not (path / "model.onnx").exists():
         path /= "checkpoint.pt"
     if path.suffix != ".pt":
@@ -169,4 +169,7 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
         elif name in state and in_head and state[name].shape[1:] == old.shape[1:]:
             state[name][list(rows)] = old[list(rows.values())]
         else:
-            raise InputError(f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; match them")
+            raise InputError(
+                f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; give data with as many "
+                "channels, and leave out --delta, --convolution and other changes to the network"
+            )

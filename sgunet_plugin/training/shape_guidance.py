@@ -71,6 +71,7 @@ class ShapeGuidance(nn.Module):
 
         `target` is a (batch, 1, *space) label map, or one mask per region. Voxels outside `valid` do not count.
         """
+        target = self._checked(logits, target, valid)
         self._synchronise()
         weight = self.weight(progress)
         with (
@@ -114,6 +115,26 @@ class ShapeGuidance(nn.Module):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self.steps = state["steps"]
+
+    def _checked(self, logits: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
+        """`target` with a channel axis. Torch would broadcast a wrong shape, and take a stray value for background."""
+        if not isinstance(logits, Tensor) or logits.ndim != 2 + len(self.pooling):
+            raise InputError(f"logits must be one tensor with {len(self.pooling)} spatial axes; give the finest output")
+        if logits.shape[1] != self.organs if self.regions else logits.shape[1] <= self.organs:
+            raise InputError(
+                f"logits have {logits.shape[1]} channels for {self.organs} organs; a softmax needs one more for the "
+                "background, and one sigmoid for each needs regions=True"
+            )
+        target = target[:, None] if target.ndim < logits.ndim else target
+        expected = (len(logits), self.organs if self.regions else 1, *logits.shape[2:])
+        if target.shape != expected:
+            raise InputError(f"target has the shape {tuple(target.shape)}, but these logits need {expected}")
+        highest = 1 if self.regions else logits.shape[1] - 1
+        target = target.byte() if target.dtype == torch.bool else target
+        stray = target != (target.round() if target.is_floating_point() else target).clamp(0, highest)
+        if (stray if valid is None else stray * valid).any():
+            raise InputError(f"target must hold whole numbers from 0 to {highest}; leave other voxels out with valid=")
+        return target
 
     def _shape_loss(self, predicted: Tensor, true: Tensor) -> Tensor:
         return shape_loss(self.autoencoder.encode(predicted), self.autoencoder.encode(true))

@@ -96,7 +96,7 @@ class Checkpointer:
             chosen, defaults = differences(state["settings"], self.run.settings)
             if chosen or state["data"] != self.run.data or not self._same_plan(state["trained"]["spec"]):
                 raise InputError(
-                    f"it is from a run with other {', '.join(f'--{key}' for key in chosen) or 'data'}; "
+                    f"it is from a run with other {', '.join(chosen[:3]) or 'data'}; "
                     "repeat that run's command to resume it, or choose another --output_dir"
                 )
             load_weights(self.run.network, state["trained"]["weights"])

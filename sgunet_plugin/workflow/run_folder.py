@@ -10,13 +10,15 @@ from ignite.distributed import get_rank
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.files import PARTIAL_PREFIX, check_writable
 
+#: It is deleted at the end, so it needs a name that nothing else has.
+CACHE = ".sgunet-cache"
 OUTPUTS = ("configs", "models", "docs", "LICENSE", "progress.png", "validation.json")
 
 
 class RunFolder:
     def __init__(self, output_dir: Any) -> None:
         self.path = Path(str(output_dir)).expanduser()
-        self.checkpoint, self.model, self.cache = (self.path / n for n in ("checkpoint.pt", "model.onnx", ".cache"))
+        self.checkpoint, self.model, self.cache = (self.path / n for n in ("checkpoint.pt", "model.onnx", CACHE))
 
     def claim(self) -> None:
         """Refuse a folder that holds a finished run, a running one, or somebody else's files of our names."""
@@ -33,8 +35,9 @@ class RunFolder:
             self._lock.acquire(blocking=False)
         except Timeout:
             raise InputError(f"{self.path}: another run is training into it; choose another --output_dir") from None
-        for leftover in list(self.path.rglob(f"{PARTIAL_PREFIX}*")):
-            shutil.rmtree(leftover)
+        for folder in (self.path, *(self.path / name for name in OUTPUTS)):
+            for leftover in list(folder.glob(f"{PARTIAL_PREFIX}*")):
+                shutil.rmtree(leftover)
 
     def release(self) -> None:
         self._lock.release(force=True)

@@ -16,14 +16,20 @@ def record(config: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting as text, by its id, and the ids that are not at this release's default."""
     defaults = json.loads((files("sgunet_bundle") / "configs" / "train.json").read_bytes())
     values, usual = dict(_flattened(config)), dict(_flattened(defaults))
-    return {"values": values, "chosen": [key for key, value in values.items() if usual.get(key) != value]}
+    return {"values": values, "chosen": _differing(usual, values)}
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The ids that the user has changed, and those whose default a release has."""
+    """The options that the user has changed, and the ids whose default a release has."""
     chosen = {*then["chosen"], *now["chosen"]}
-    changed = [key for key in then["values"] | now["values"] if then["values"].get(key) != now["values"].get(key)]
-    return [key for key in changed if key in chosen], [key for key in changed if key not in chosen]
+    changed = _differing(then["values"], now["values"])
+    had = {key: then["values"].get(key, "none") if key in then["chosen"] else "the default" for key in changed}
+    options = [f"--{key} (it had {had[key]})" for key in changed if key in chosen]
+    return options, [key for key in changed if key not in chosen]
+
+
+def _differing(one: dict[str, str], other: dict[str, str]) -> list[str]:
+    return [key for key in one | other if one.get(key) != other.get(key)]
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

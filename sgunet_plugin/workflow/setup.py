@@ -97,7 +97,17 @@ def prepare_network(
         network.head.bias.data[0] = BACKGROUND_LOGIT
     if pretrained:
         start_from(pretrained, network, plan.spec)
+        kept = [name for name in plan.spec.names.values() if name in pretrained.spec.names.values()]
+        logger.info("Outputs kept from the pretrained model: %s", ", ".join(kept) or "none")
     return VolumeNetwork(network.to(device), plan.spatial_dims)
+
+
+def check_batch(plan: Plan, batch_size: int) -> None:
+    if batch_size == 1 and plan.patch_size == plan.spec.tiling.divisor:
+        raise InputError(
+            f"one patch of {by(plan.patch_size)} leaves the deepest stage one voxel, too few to normalise; "
+            "raise --batch_size or --patch_size"
+        )
 
 
 def describe(selection: Selection, facts: Sequence[CaseFacts], plan: Plan, network: nn.Module) -> None:

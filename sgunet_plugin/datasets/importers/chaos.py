@@ -1,6 +1,5 @@
 """CHAOS: DICOM slices, with a PNG mask for each."""
 
-import re
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from sgunet_plugin.datasets.importers import published
 from sgunet_plugin.datasets.importers.alignment import aligned
 from sgunet_plugin.datasets.importers.published import NUMBER, Content, Published, by_patient
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.dicom.sources import Source
+from sgunet_plugin.imaging.dicom.sources import Source, by_number
 from sgunet_plugin.imaging.volume import by
 
 #: Under a patient's folder: the slices and the masks.
@@ -58,8 +57,8 @@ def _read(slices: list[Source], masks: list[Source] | None, greys: dict, notes: 
     for label, (low, high) in enumerate([(0, 0), *greys.values()]):
         table[low : high + 1] = label
     # Masks follow the order of the slices' file names, whichever way those run through the patient.
-    masks = sorted(masks, key=lambda mask: _by_number(mask.name.name))
-    masks = [masks[rank] for rank in published.ranks([_by_number(name) for name in names])]
+    masks = sorted(masks, key=lambda mask: by_number(mask.name.name))
+    masks = [masks[rank] for rank in published.ranks([by_number(name) for name in names])]
     labels = np.empty(scan.grid.shape, np.uint8)
     for plane, mask in zip(labels, masks, strict=True):
         picture = _read_png(mask, plane.shape)
@@ -80,7 +79,3 @@ def _read_png(mask: Source, shape: tuple[int, ...]) -> np.ndarray:
     except Exception:  # Pillow and zipfile fail in many ways on damaged bytes
         raise InputError(f"{mask.name}: it is truncated, corrupt or not a PNG; unpack it again") from None
     raise InputError(f"{mask.name}: it is {by(picture.size)}, but its slice is {by(shape[::-1])}; unpack it again")
-
-
-def _by_number(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

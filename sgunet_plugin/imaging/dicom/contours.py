@@ -5,20 +5,22 @@ from typing import cast
 import contourpy
 import numpy as np
 
+from sgunet_plugin.imaging.resampling import span
+
 #: Just inside the pixels' edges, so that a reader that rounds a point to a pixel gets one of the organ's.
 LEVEL = 0.51
 
 
 def outlines(inside: np.ndarray) -> list[np.ndarray]:
     """One polygon of (row, column) points for each piece of a slice that is not empty."""
-    rows, columns = np.flatnonzero(inside.any(axis=1)), np.flatnonzero(inside.any(axis=0))
-    box = np.pad(inside[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
+    rows, columns = span(inside.any(axis=1)), span(inside.any(axis=0))
+    box = np.pad(inside[rows, columns], 1)
     filled = contourpy.contour_generator(z=box, fill_type="OuterOffset").filled(LEVEL, 2)
     pieces, offsets = cast(tuple[list[np.ndarray], list[np.ndarray]], filled)
     polygons = []
     for points, starts in zip(pieces, offsets, strict=True):
         outer, *holes = (ring[:-1, ::-1].round(2) for ring in np.split(points, starts[1:-1]))
-        polygons.append(_corners(_join(outer, holes)) + (rows[0] - 1, columns[0] - 1))
+        polygons.append(_corners(_join(outer, holes)) + (rows.start - 1, columns.start - 1))
     return polygons
 
 

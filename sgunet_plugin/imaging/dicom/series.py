@@ -42,10 +42,6 @@ class Series:
         return self.slices[0].key.modality
 
     @property
-    def slice_count(self) -> int:
-        return len(self.slices)
-
-    @property
     def files(self) -> list[Path]:
         """The files on disk that the scan is read from."""
         return sorted({image.source.path for image in self.slices})

@@ -1,6 +1,7 @@
 """The files of an export, whether they lie in folders or in a zip."""
 
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -93,6 +94,11 @@ def _members(path: Path) -> list[Source]:
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
         raise InputError("the zip is not compressed with Deflate; unpack it first")
     return [Source(path, member, archive) for member in members]
+
+
+def by_number(name: str) -> str:
+    """A key that sorts `IM9` before `IM10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _hidden(name: str) -> bool:

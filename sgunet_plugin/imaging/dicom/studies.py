@@ -1,7 +1,6 @@
 """Sorting a folder's files by study, from as few headers as will do, so that a cohort is listed in moments."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from sgunet_plugin.imaging.dicom.headers import Unusable, read_header, read_slices
 from sgunet_plugin.imaging.dicom.series import survey
-from sgunet_plugin.imaging.dicom.sources import Source
+from sgunet_plugin.imaging.dicom.sources import Source, by_number
 from sgunet_plugin.imaging.dicom.stacks import group_by
 
 Study = tuple[str, str]
@@ -23,7 +22,7 @@ class _Image(NamedTuple):
 
 def split_by_study(files: Sequence[Path]) -> dict[Study, list[Path]]:
     """One folder's files. One that states no study stays with each that may have lost it, which then refuses it."""
-    files = sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+    files = sorted(files, key=lambda file: by_number(file.name))
     probes = {_probe(file) for file in {files[0], files[len(files) // 2], files[-1]}}
     if len(probes) == 1 and (image := probes.pop()) and not image.multiframe:
         return {image.study: files}
