@@ -16,6 +16,7 @@ LIMIT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", 
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups v2 and v1
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -35,6 +36,6 @@ def checked_threads(threads: int | None) -> int:
     return threads or default_threads()
 
 
-def for_each(work: Callable[[Item], None], items: Iterable[Item], threads: int) -> None:
+def for_each(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, items))
+        return list(pool.map(work, items))

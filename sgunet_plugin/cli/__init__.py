@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sgunet_plugin import __version__
 from sgunet_plugin.cli import bundle, evaluate, export, import_, segment
 from sgunet_plugin.errors import exit_with_one_line
+from sgunet_plugin.startup import own_process
 
 COMMANDS = {"segment": segment, "evaluate": evaluate, "import": import_, "export": export, "bundle": bundle}
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         module.add_arguments(commands.add_parser(name, help=text, description=text, epilog=example))
     options = parser.parse_args(arguments)
     try:
-        with exit_with_one_line():
+        with exit_with_one_line(), own_process():
             COMMANDS[options.command].run(options)
     except KeyboardInterrupt:
         sys.exit(130)

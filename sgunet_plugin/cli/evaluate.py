@@ -1,8 +1,11 @@
 """Score predicted masks against reference masks: Dice, surface distances and volume difference."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
+
+from sgunet_plugin.startup import import_without
 
 EXAMPLE = "evaluate prediction.nii.gz reference.nii.gz --json"
 
@@ -20,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import json
-
+    import_without("nibabel", "pydicom")
     from sgunet_plugin.evaluation.cases import evaluate_cases
     from sgunet_plugin.evaluation.pairing import parse_pairs
     from sgunet_plugin.evaluation.report import build_report, format_table

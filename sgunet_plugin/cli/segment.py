@@ -1,14 +1,13 @@
 """Segment a scan, or a folder of scans."""
 
 import argparse
-import gc
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.jobs.formats import FORMATS
+from sgunet_plugin.startup import import_without
 
 EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
 
@@ -28,12 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy starts an idle thread for every core
     from sgunet_plugin.threads import checked_threads
 
     os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = str(checked_threads(options.threads))
     (_run_cohort if _is_cohort(options.input, options.output) else _run_one)(options)
-    gc.freeze()  # spares the interpreter its last searches for garbage
 
 
 def _is_cohort(source: Path, output: str) -> bool:
@@ -56,23 +53,12 @@ def _run_one(options: argparse.Namespace) -> None:
     outputs = Outputs(Path(options.output), options.format, options.volumes, options.preview)
     outputs.check([options.input])
     if not (suffix := volume_suffix(options.input)):
-        _import_without("pydicom", "gdcm", "requests")
+        import_without("pydicom", "gdcm", "requests")
     elif "nii" in f"{suffix} {outputs.mask_format}" or outputs.need_voxels:
-        _import_without("nibabel", "pydicom")
+        import_without("nibabel", "pydicom")
     scan = find_scan(options.input, options.series)
     for warning in segment_scan(scan, outputs, options.model, options.threads, options.device).warnings:
         print(f"warning: {scan.origin}: {warning}", file=sys.stderr)
-
-
-def _import_without(module: str, *optional: str) -> None:
-    """Keep a library from loading optional ones that we do not use, which would more than double its import time."""
-    hidden = [name for name in optional if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        import_module(module)
-    finally:
-        for name in hidden:
-            del sys.modules[name]
 
 
 def _run_cohort(options: argparse.Namespace) -> None:

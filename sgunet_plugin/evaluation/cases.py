@@ -13,6 +13,7 @@ from sgunet_plugin.evaluation.pairing import pair_files, pair_labels
 from sgunet_plugin.imaging.io import read_mask
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.threads import default_threads, for_each
 
 DATASET_LABEL_FOLDERS = ("labelsTr", "labelsTs")
 
@@ -33,7 +34,7 @@ def evaluate_cases(
     evaluation = Evaluation(notes=notes)
     with tqdm(files.items(), unit="case", leave=False, delay=1, disable=None) as progress:
         for case, paths in progress:
-            predicted, true = map(read_mask, paths)
+            predicted, true = for_each(read_mask, paths, default_threads())
             with blaming(f"{paths[0]} and {paths[1]}"):
                 case_pairs = pairs
                 if case_pairs is None:

@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 from sgunet_plugin.evaluation.geometry import label_boxes, on_grid, patient_points, slice_voxel_ml
 from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.threads import default_threads, for_each
 
 DISTANCES = ("assd_mm", "mssd_mm", "rmsd_mm")
 METRICS = ("dice", "jaccard", *DISTANCES, "ravd_percent")
@@ -27,20 +28,21 @@ def score_case(
     """
     grid = reference.grid
     predicted, true = on_grid(prediction, grid).voxels, reference.voxels
-    predicted_boxes, true_boxes = label_boxes(predicted), label_boxes(true)
-    results = {}
-    for label, true_label in pairs.items():
+    predicted_boxes, true_boxes = for_each(label_boxes, (predicted, true), default_threads())
+
+    def score_organ(label: int) -> Scores:
+        true_label = pairs[label]
         boxes = [box for box in (predicted_boxes.get(label), true_boxes.get(true_label)) if box]
         if not boxes:
-            results[label] = mean_scores([])
-            continue
+            return mean_scores([])
         box = _enclosing(boxes, grid)
         parts = _axial_slices(box, grid) if by_slice else [box]
         scores = mean_scores(_score(predicted[part] == label, true[part] == true_label, part, grid) for part in parts)
         if scores["assd_mm"] is None:
             scores |= dict.fromkeys(DISTANCES, float(np.linalg.norm(grid.extent)))
-        results[label] = scores
-    return results
+        return scores
+
+    return dict(zip(pairs, for_each(score_organ, pairs, default_threads()), strict=True))
 
 
 def mean_scores(many: Iterable[Scores]) -> Scores:
