@@ -1,5 +1,6 @@
 """The last commit, installed into clean environments and used from outside the checkout."""
 
+import configparser
 import json
 import os
 import subprocess
@@ -41,22 +42,37 @@ def install(request, sources, tmp_path):
         assert bool(result.returncode) == fails, result.stdout + result.stderr
         return result.stderr
 
-    def installed(extras=""):
+    def installed(extras="", pins=()):
         subprocess.run([os.environ.get("PYTHON", sys.executable), "-m", "venv", tmp_path / "venv"], check=True)
-        run("pip", "install", "--quiet", "--no-compile", f"sgunet-plugin{extras} @ {sources[request.param]}")
+        run("pip", "install", "--quiet", "--no-compile", f"sgunet-plugin{extras} @ {sources[request.param]}", *pins)
         return run
 
     yield installed
     subprocess.run(["rm", "-rf", tmp_path / "venv"], check=True)  # several gigabytes
 
 
-def test_the_base_install_segments_nifti_and_dicom_and_has_no_torch(install, phantom_model, tmp_path):
-    run = install()
+def oldest_versions():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return [line.partition(",")[0].replace(">=", "==") + ".*" for line in setup["options"]["install_requires"].split()]
+
+
+@pytest.mark.parametrize(
+    ("install", "pins"),
+    [("wheel", ()), ("git", ()), ("wheel", oldest_versions())],
+    ids=["wheel", "git", "oldest"],
+    indirect=["install"],
+)
+def test_the_base_install_segments_nifti_and_dicom_and_has_no_torch(install, pins, phantom_model, tmp_path):
+    run = install(pins=pins)
     assert "No module named 'torch'" in run("python", "-c", "import torch", fails=True)
     run("sgunet", "segment", "scan.nii.gz", "-o", "shipped.nii.gz")
     assert read_mask(tmp_path / "shipped.nii.gz").names[5] == "pancreas"
     run("sgunet", "segment", "study", "-o", "organs.dcm", "--model", phantom_model, "--preview", "preview.png")
     assert read_seg(tmp_path / "organs.dcm", SCAN.grid).max() == 4
+    run("sgunet", "segment", "study", "-o", "contours.dcm", "--format", "rtstruct", "--model", phantom_model)
+    run("sgunet", "segment", "scan.nii.gz", "-o", "mask.nrrd", "--model", phantom_model)
+    run("sgunet", "evaluate", "mask.nrrd", "shipped.nii.gz")
     assert "[train]" in run("sgunet", "bundle", "bundle", fails=True)
 
 
