@@ -22,7 +22,10 @@ pytestmark = pytest.mark.install
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    folder, url = tmp_path_factory.mktemp("wheel"), f"git+{ROOT.as_uri()}"
+    folder, url = (
+        tmp_path_factory.mktemp("wheel"),
+        f"git+{ROOT.as_uri()}".replace("///", "//localhost/"),
+    )  # as pip 23 needs
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, url], check=True)
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": url}
 
@@ -34,7 +37,7 @@ def install(request, sources, tmp_path):
     write_series(SCAN, tmp_path / "study")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     environment |= {name: str(tmp_path / name) for name in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")}
-    environment |= {"SGUNET_EPOCHS": "1", "SGUNET_STEPS_PER_EPOCH": "2", "nnUNet_n_proc_DA": "0"}
+    environment |= {"SGUNET_EPOCHS": "1", "SGUNET_STEPS_PER_EPOCH": "2", "nnUNet_n_proc_DA": "1"}
 
     def run(program, *arguments, fails=False):
         command = [tmp_path / "venv" / "bin" / program, *arguments]
@@ -87,7 +90,7 @@ def test_the_train_extra_trains_through_the_bundle_and_nnunet(install, tmp_path)
     run(*bundle, "inference", "--config_file", "bundle/configs/inference.json", *scan)
     assert read_mask(tmp_path / "masks" / "scan.nii.gz").names[5] == "pancreas"
 
-    run("nnUNetv2_plan_and_preprocess", "-d", "1", "-c", "2d", "-np", "1")
+    run("nnUNetv2_plan_and_preprocess", "-d", "1", "-c", "2d", "-np", "1", "-npfp", "1")
     plans = json.loads((path := tmp_path / "nnUNet_preprocessed" / dataset.name / "nnUNetPlans.json").read_text())
     plans["configurations"]["2d"] |= {"batch_size": 2}
     path.write_text(json.dumps(plans))
