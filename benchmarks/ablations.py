@@ -45,7 +45,7 @@ QUESTIONS = [(DEFAULT, NARROWED), (DEFAULT, NO_SHAPE_LOSS)]
 
 
 def train(folder: Path, settings: dict[str, object]) -> None:
-    """On one thread, so that every arm's step is timed alike."""
+    """On one thread, so that the result does not depend on the number of cores."""
     if (folder / "model.onnx").exists():
         return
     command = [sys.executable, "-m", "monai.bundle", "run", "training", f"--config_file={CONFIG}"]
