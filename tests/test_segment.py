@@ -228,6 +228,10 @@ BAD_FILES = {
     "z_scored.nii": (nifti((VALUES - VALUES.mean()) / VALUES.std()), "not the Hounsfield"),
     "no_intercept.nii": (nifti(VALUES + 1024), "not the Hounsfield"),
     "no_intercept_padded.nii": (nifti(np.where(VALUES < -1005, -2000, VALUES + 1000)), "not the Hounsfield"),
+    "nearly_empty.nii": (
+        nifti(np.where(np.arange(len(VALUES))[:, None, None] == 0, VALUES, -1000).astype("i2")),
+        "is air",
+    ),
     "intercept_twice.nii": (nifti(VALUES - 1024), "not the Hounsfield"),
     "less_its_mean.nii": (nifti(VALUES - VALUES.mean()), "not the Hounsfield"),
     "no_directions.mha": (

@@ -65,7 +65,7 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     if scan.modality and modality in ("CT", "MR") and scan.modality != modality:
         raise InputError(f"it is {scan.modality}, but the model is for {modality}; choose another with --model")
     if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
-        if np.mean(values < AIR_HU) > 1 - 2 * MIN_SHARE:
+        if np.mean((values > LOWEST_AIR_HU) & (values < AIR_HU)) > 1 - 2 * MIN_SHARE:
             raise InputError("nearly all of it is air; give a scan of the body, or crop this one to it")
         remedy = ADD_INTERCEPT if lacks_its_intercept(values) else "give the original CT or, for MR, --model mr"
         raise InputError(f"its values, {found}, are not the Hounsfield units of a body; {remedy}")
