@@ -16,6 +16,7 @@ from pathlib import Path
 from harness import FLOOR, SCRIPTS, SGUNET, Measurement, measure, median
 from interface_inputs import Inputs
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from sgunet_plugin.files import write_text
 
@@ -121,6 +122,8 @@ def draw(results: Results, path: Path) -> None:
         axes.scatter(large, range(len(bars)), c=colours)
         axes.set(xscale="log", xlabel=title, ylim=(len(bars), -1))
         axes.set_yticks(range(len(bars)), [f"{job}: {way}".replace("`", "") for job, way, _ in bars])
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(axis="x", alpha=0.3)
     figure.suptitle("From the small input (hollow) to the large. Ours in blue, peers in grey")
     figure.savefig(path, dpi=100)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from monai.networks import nets
+from monai.networks.layers import Norm
 from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError
@@ -17,7 +18,11 @@ def _unet(dims: int, inputs: int, outputs: int, width: int = 64) -> nn.Module:
 
 
 def _attention_unet(dims: int, inputs: int, outputs: int, width: int = 64) -> nn.Module:
-    return nets.AttentionUnet(dims, inputs, outputs, doubling(width), [2] * 4)
+    network = nets.AttentionUnet(dims, inputs, outputs, doubling(width), [2] * 4)
+    for name, layer in list(network.named_modules()):  # its merges normalise by instance, with no option
+        if isinstance(layer, nn.InstanceNorm2d | nn.InstanceNorm3d):
+            network.set_submodule(name, Norm["batch", dims](layer.num_features))
+    return network
 
 
 def _unet_plus_plus(dims: int, inputs: int, outputs: int, width: int = 32) -> nn.Module:
