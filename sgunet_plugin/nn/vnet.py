@@ -42,20 +42,12 @@ class VNet(nn.Module):
 class _Stage(nn.Sequential):
     def __init__(self, width: int, depth: int, delta: float | None) -> None:
         def conv() -> nn.Module:
-            return _DenseConv(width, width, 5, padding=2, bias=False) if delta is None else _PlanarConv(width, delta)
+            return nn.Conv3d(width, width, 5, padding=2, bias=False) if delta is None else _PlanarConv(width, delta)
 
         super().__init__(*(nn.Sequential(conv(), nn.BatchNorm3d(width), nn.ReLU(inplace=True)) for _ in range(depth)))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
-
-
-class _DenseConv(nn.Conv3d):
-    def forward(self, volumes: Tensor) -> Tensor:
-        if not (volumes.is_cpu and torch.is_autocast_enabled("cpu")):
-            return super().forward(volumes)
-        with torch.autocast("cpu", enabled=False):  # oneDNN's bfloat16 gradient is wrong on sides under five
-            return super().forward(volumes.float())
 
 
 class _PlanarConv(nn.Module):

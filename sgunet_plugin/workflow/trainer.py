@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.nn.slices import to_slices, to_volumes
-from sgunet_plugin.training.machine import has_bfloat16
+from sgunet_plugin.training.machine import trains_in_bfloat16
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
 
 DEFAULT_EPOCHS = 200
@@ -46,7 +46,7 @@ class ShapeGuidedTrainer(SupervisedTrainer):
         self.shape_guidance, self.schedule, self.spatial_dims = shape_guidance, schedule, spatial_dims
         self.minutes, self.max_gradient_norm = minutes, max_gradient_norm
         self.base_rates = [group["lr"] for group in options["optimizer"].param_groups]
-        self.bfloat16 = bfloat16 and has_bfloat16(torch.device(options["device"]))
+        self.bfloat16 = bfloat16 and trains_in_bfloat16(options["network"], torch.device(options["device"]))
         #: Spent training, over all resumptions.
         self.seconds = 0.0
         self.progress = 0.0
