@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
-from sgunet_plugin.inference.shipped import SHIPPED, model_path
+from sgunet_plugin.inference.shipped import model_path, named_path
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
@@ -110,11 +110,11 @@ def with_score_stride(spec: ModelSpec, network: nn.Module) -> ModelSpec:
 
 def read_trained(source: str | Path) -> TrainedNetwork:
     """From `ct`, `mr`, a model file, or a run's folder, `checkpoint.pt` or `models/model.pt`."""
-    path = SHIPPED.get(source, Path(source)) if isinstance(source, str) else source
+    path = named_path(source)
     if path.is_dir() and not (path / "model.onnx").exists():
         path /= "checkpoint.pt"
     if path.suffix != ".pt":
-        return _from_model_file(model_path(source))
+        return _from_model_file(model_path(path))
     content = load_safely(path)
     with blaming(path):
         if isinstance(content, Mapping) and "trained" in content:
@@ -154,10 +154,11 @@ def origin_of(model: Model) -> dict[str, Any]:
         raise InputError(f"{model.path}: its metadata is damaged ({error}); export it again") from None
 
 
-def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> None:
-    """Copy every weight. Of the head, which has a row for each output, copy the rows whose label has the same name."""
+def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> list[str]:
+    """Copy every weight, but of the head only the rows whose label has the same name. Returns those names."""
     old_rows = {label.name: row for row, label in enumerate(pretrained.spec.labels, 1)}
     rows = {0: 0} | {row: old_rows[label.name] for row, label in enumerate(spec.labels, 1) if label.name in old_rows}
+    kept = [spec.labels[row - 1].name for row in rows if row]
     same_labels = list(old_rows) == [label.name for label in spec.labels]
     with torch.device("meta"):
         wider = pretrained.untrained(out_channels=MAX_OUTPUTS).state_dict()
@@ -173,3 +174,4 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
                 f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; give data with as many "
                 "channels, and leave out --delta, --convolution and other changes to the network"
             )
+    return kept

@@ -96,8 +96,7 @@ def prepare_network(
     if isinstance(network, FastSGUNet) and network.head.bias is not None:
         network.head.bias.data[0] = BACKGROUND_LOGIT
     if pretrained:
-        start_from(pretrained, network, plan.spec)
-        kept = [name for name in plan.spec.names.values() if name in pretrained.spec.names.values()]
+        kept = start_from(pretrained, network, plan.spec)
         logger.info("Outputs kept from the pretrained model: %s", ", ".join(kept) or "none")
     return VolumeNetwork(network.to(device), plan.spatial_dims)
 
