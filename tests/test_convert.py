@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from sgunet_plugin.nn.convert import count_parameters, to_ultralight
+from sgunet_plugin.nn.convert import RECOMPUTED_ABOVE, count_parameters, to_ultralight
 from sgunet_plugin.nn.ultralight import UltralightConv
 
 PLAIN, TRANSPOSED = {2: nn.Conv2d, 3: nn.Conv3d}, {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
@@ -126,3 +126,21 @@ def test_a_deep_network_without_normalisation_still_passes_a_signal_and_gradient
     output.square().mean().backward()
     assert 0.03 < output.std() < 30
     assert all(parameter.grad.any() for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_on_a_large_input_training_keeps_no_more_than_a_dense_convolution_does(compiled):
+    network = nn.Sequential(nn.Conv3d(32, 32, 3, padding=1))
+    to_ultralight(network)
+    x = torch.randn(1, 32, RECOMPUTED_ABOVE // 32 // 64**2 + 1, 64, 64)
+
+    def kept_and_gradients(model):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            out = model(x)
+        return sum(kept) / x.numel(), torch.autograd.grad(out.square().mean(), list(network.parameters()))
+
+    kept, gradients = kept_and_gradients(torch.compile(network, backend="aot_eager") if compiled else network)
+    kept_otherwise, expected = kept_and_gradients(network.eval())
+    assert kept < 1.1 < 2.9 < kept_otherwise
+    torch.testing.assert_close(gradients, expected)

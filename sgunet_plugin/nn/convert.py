@@ -6,12 +6,16 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from sgunet_plugin.nn.slices import channels_last
-from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, UltralightConv
+from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE, UltralightConv, squeezed_width
 
 #: A depthwise step has one filter per input channel. With fewer than this, it could not tell edges apart.
 FEWEST_CHANNELS = 8
+#: Each factor keeps its input for the gradient, where a dense convolution keeps one. Above this many values they are
+#: computed again instead, so that a patch that was planned to fill the memory still fits.
+RECOMPUTED_ABOVE = 2**23
 _CONVERTIBLE = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -107,7 +111,7 @@ def _for_transposed(conv: Any, delta: float | None) -> list[nn.Module]:
     layers: list[nn.Module] = []
     is_2d, width = len(conv.kernel_size) == 2, conv.in_channels
     if delta is not None:  # squeezing commutes with upsampling, and is far cheaper before it
-        width = max(1, round(delta * width))
+        width = squeezed_width(width, delta)
         layers.append((nn.Conv2d if is_2d else nn.Conv3d)(conv.in_channels, width, 1, bias=False))
     layers.append(nn.Upsample(scale_factor=tuple(map(float, conv.stride)), mode="bilinear" if is_2d else "trilinear"))
     axes = zip(conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.output_padding, strict=True)
@@ -126,6 +130,11 @@ class DropIn(nn.Module):
         self.layers, self.in_channels, self.out_channels = nn.Sequential(*layers), in_channels, out_channels
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and x.numel() > RECOMPUTED_ABOVE:
+            return checkpoint(self._convolve, x, use_reentrant=False, preserve_rng_state=False)
+        return self._convolve(x)
+
+    def _convolve(self, x: Tensor) -> Tensor:
         out = self.layers(channels_last(x))
         return out.contiguous() if x.is_contiguous() else out
 

@@ -12,11 +12,15 @@ from sgunet_plugin.nn.slices import across_slices, to_slices, to_volumes
 NARROWEST_SQUEEZE = 64
 
 
+def squeezed_width(channels: int, delta: float) -> int:
+    return max(1, round(delta * channels))
+
+
 def make_squeeze(channels: int, delta: float | None) -> tuple[nn.Module, int]:
     """The 1×1 convolution to `delta` times the channels, and how many that is."""
     if delta is None:
         return nn.Identity(), channels
-    width = max(1, round(delta * channels))
+    width = squeezed_width(channels, delta)
     return nn.Conv2d(channels, width, 1, bias=False), width
 
 
