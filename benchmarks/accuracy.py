@@ -8,7 +8,8 @@ import argparse
 import json
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -55,15 +56,33 @@ def report_variations(model: Model, dataset: str, pairs: list[Pair]) -> None:
     masks, labels = [model.segment([scan]) for scan, _ in pairs], list(model.spec.names)
     plain = np.array([dice(mask, truth, labels) for mask, (_, truth) in zip(masks, pairs, strict=True)])
     row("as it is", *(f"{organ.mean():.3f} ({organ.min():.2f}–{organ.max():.2f})" for organ in plain.T))
+    judged = list(zip(masks, plain.tolist(), strict=True))
     for name, vary in VARIATIONS[model.spec.modality].items():
         changes = []
         for (scan, truth), mask, before in zip(pairs, masks, plain, strict=True):
             varied, varied_truth = vary(scan, truth)
             if name in PARTS_OF_SCANS:  # an organ's tip scores less than the whole, whatever else is in view
                 before = dice(vary(mask, truth)[0], varied_truth, labels)
-            changes.append(np.subtract(dice(model.segment([varied]), varied_truth, labels), before))
+            found = model.segment([varied])
+            judged.append((found, after := dice(found, varied_truth, labels)))
+            changes.append(np.subtract(after, before))
         means = np.ma.masked_invalid(changes).mean(axis=0)
         row(name, *("" if mean is np.ma.masked else f"{mean:+.3f}" for mean in means))
+    report_warnings(model, judged)
+
+
+def report_warnings(model: Model, judged: Sequence[tuple[Volume, Sequence[float]]]) -> None:
+    """How many of the organs that can get a warning did, by their Dice."""
+    organs = [
+        (score, label.name in "".join(mask.warnings))
+        for mask, scores in judged
+        for label, score in zip(model.spec.labels, scores, strict=True)
+        if label.min_sure
+    ]
+    header("Dice", "Organs", "Warned of")
+    for low, high in pairwise((0, 0.8, 0.9, np.inf)):
+        warned = [flag for score, flag in organs if low <= score < high]
+        row(f"From {low}", len(warned), sum(warned))
 
 
 def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[int, int]]]:

@@ -1,17 +1,19 @@
 """The shipped models. They trained on BTCV and CHAOS, so those scans check behaviour here, never accuracy."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from variations import REMOVALS, head_or_neck, upper_chest
 
-from sgunet_plugin import InputError
+from sgunet_plugin import InputError, segment
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case
-from sgunet_plugin.imaging.io import read_volume
+from sgunet_plugin.imaging.io import read_volume, write_volume
+from sgunet_plugin.imaging.nifti import to_nibabel
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import SHIPPED
@@ -31,7 +33,9 @@ def test_a_shipped_model_is_small_states_its_terms_and_loads_in_torch(name, labe
 
 @pytest.mark.parametrize("neck", [False, True])
 def test_a_head_or_neck_ct_gets_no_organ(neck):
-    assert not Model("ct").segment([head_or_neck(phantom_grid((60, 120, 110), (3.1, 1.9, 1.7)), neck)]).voxels.any()
+    scan = head_or_neck(phantom_grid((60, 120, 110), (3.1, 1.9, 1.7)), neck)
+    with pytest.warns(UserWarning, match="found no organ"):
+        assert not segment(to_nibabel(scan)).get_fdata().any()
 
 
 @pytest.mark.full
@@ -82,6 +86,17 @@ def test_ct_from_another_hospital(sgunet, as_published, tmp_path):
     scores = json.loads(result.stdout)["mean"]
     assert scores["1"]["dice"] > 0.95
     assert min(scores[label]["dice"] for label in "234") > 0.89
+
+
+@pytest.mark.full
+def test_a_rescaled_ct_that_passes_for_a_clipped_one_gets_a_warning(sgunet, as_published, tmp_path):
+    path = as_published / "totalsegmentator" / "example_ct.nii.gz"
+    assert sgunet("segment", path, "-o", tmp_path / "mask.nii.gz").stderr == ""
+    values = (scan := read_volume(path)).values()
+    write_volume(Volume(100 * (values - values.mean()) / values.std(), scan.grid), tmp_path / "rescaled.nii")
+    result = sgunet("segment", tmp_path / "rescaled.nii", "-o", tmp_path / "mask.nii.gz")
+    assert result.returncode == 0
+    assert re.fullmatch("warning: .*rescaled.nii: the model is unsure of .*spleen.*\n", result.stderr)
 
 
 @pytest.mark.full

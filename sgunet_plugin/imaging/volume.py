@@ -73,7 +73,8 @@ class Volume:
     """Voxels as they were stored; the true value is `voxels * slope + intercept`.
 
     `header` is whatever its reader's format needs to write a mask on exactly this grid.
-    `modality` is DICOM's, where known. `names` are a mask's label names by value.
+    `modality` is DICOM's, where known. `names` are a mask's label names by value, and `warnings` are lines
+    for the user from the model that made it.
     """
 
     voxels: np.ndarray
@@ -83,6 +84,7 @@ class Volume:
     header: Any = None
     modality: str | None = None
     names: Mapping[int, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
     def values(self, region: Any = ...) -> np.ndarray:
         """True values, as a new float32 array."""
@@ -95,9 +97,9 @@ class Volume:
     def without_voxels(self) -> "Volume":
         return replace(self, voxels=np.empty((0, 0, 0), self.voxels.dtype))
 
-    def with_labels(self, labels: np.ndarray, names: Mapping[int, str]) -> "Volume":
+    def with_labels(self, labels: np.ndarray, names: Mapping[int, str], warnings: Sequence[str] = ()) -> "Volume":
         """A mask on this scan's grid."""
-        return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names)
+        return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names, warnings=warnings)
 
 
 def check_size(size: Sequence[int]) -> tuple[int, ...]:

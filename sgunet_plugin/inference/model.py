@@ -69,8 +69,8 @@ class Model:
         margins = predict_margins(prepared.image, self.spec, self.logits)
         del prepared.image
         with self._one_blas_thread():
-            voxels = postprocess(margins, prepared.placement, self.spec, self.threads)
-        return prepared.scan.with_labels(voxels, self.spec.names)
+            voxels, warnings = postprocess(margins, prepared.placement, self.spec, self.threads)
+        return prepared.scan.with_labels(voxels, self.spec.names, warnings)
 
     def _one_blas_thread(self) -> AbstractContextManager:
         """Our own threads share out the slabs, so each matrix product gets one."""

@@ -1,7 +1,7 @@
 """From a network's scores to a mask on the scan's own grid."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import cc3d
 import numpy as np
@@ -14,19 +14,40 @@ from sgunet_plugin.threads import for_each
 DROPPED_MARGIN = -4.0
 #: Pieces that the scan's edge cuts may join outside it, so they need only this fraction of a label's `min_share`.
 CUT_PIECE_ALLOWANCE = 0.2
-#: Only voxels that beat the background by this much, odds of 7 to 1, count toward a label's `min_ml`.
+#: Only voxels that beat the background by this much, odds of 7 to 1, count toward a label's `min_ml` and `min_sure`.
 SURE_MARGIN = 2.0
 
 
-def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1) -> np.ndarray:
-    """The label of each of the scan's voxels. `margins` is used up."""
+def postprocess(
+    margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1
+) -> tuple[np.ndarray, list[str]]:
+    """The label of each of the scan's voxels, and any warning about them. `margins` is used up."""
     margins, weights = placement.to_scan(margins, spec.tiling.stride)
     for margin, label in zip(margins, spec.labels, strict=True):
         if label.bias:
             margin += label.bias
-    drop_pieces(margins, spec.labels, placement.voxel_ml * math.prod(spec.tiling.stride))
+    voxel_ml = placement.voxel_ml * math.prod(spec.tiling.stride)
+    drop_pieces(margins, spec.labels, voxel_ml)
     last_wins = spec.nnunet is not None and spec.nnunet.regions
-    return paint(margins, weights, [label.value for label in spec.labels], threads, last_wins)
+    mask = paint(margins, weights, [label.value for label in spec.labels], threads, last_wins)
+    return mask, _warnings(margins, spec, voxel_ml)
+
+
+def _warnings(margins: np.ndarray, spec: ModelSpec, voxel_ml: float) -> list[str]:
+    advice = f"check the mask, and that this is an unaltered {spec.modality} scan"
+    if unsure := ", ".join(unsure_labels(margins, spec.labels, voxel_ml)):
+        return [f"the model is unsure of the {unsure}, which may well be wrong; {advice}"]
+    if any(label.min_sure for label in spec.labels) and margins.max() <= 0:
+        return [f"the model found no organ; {advice}"]
+    return []
+
+
+def unsure_labels(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> Iterator[str]:
+    """A tip at the scan's edge is nearly all outline, where no network is sure, so it is not judged."""
+    for margin, label in zip(margins, labels, strict=True):
+        found = np.count_nonzero(margin > 0) if label.min_sure else 0
+        if found * voxel_ml > label.min_ml and np.count_nonzero(margin > SURE_MARGIN) < label.min_sure * found:
+            yield label.name
 
 
 def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> None:

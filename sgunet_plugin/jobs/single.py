@@ -62,7 +62,7 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[], "Model"], keep
         prepared = model.prepare(channels)
         del channels  # the scan is by far the largest thing in memory
         mask = model.finish(prepared)
-    warnings = [*filter(None, [gap_warning]), *outputs.write_mask(mask)]
+    warnings = [*filter(None, [gap_warning]), *mask.warnings, *outputs.write_mask(mask)]
     if kept:
         outputs.write_summaries(scan.name, kept, mask)
     return Result(mask, kept, warnings)

@@ -105,10 +105,10 @@ class ToMaskd(Transform):
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         margins = item["pred"].reshape(item["pred"].shape[-4:]).numpy()
-        return {
-            **item,
-            "pred": postprocess(margins, item["placement"], self.spec, default_threads()),
-        }
+        mask, warnings = postprocess(margins, item["placement"], self.spec, default_threads())
+        for warning in warnings:
+            logger.warning("%s: %s", item["path"], warning)
+        return {**item, "pred": mask}
 
 
 class SaveMaskd(Transform):

@@ -54,7 +54,7 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
         image, placement = preprocess(scans, model.spec, model.threads)
         margins = predict_margins(image, model.spec, model.logits)
         for share, spec in specs.items():
-            mask = postprocess(margins.copy(), placement, spec, model.threads)
+            mask, _ = postprocess(margins.copy(), placement, spec, model.threads)
             for output, (value, name) in enumerate(names.items(), 1):
                 dice[name, share].append(_dice(mask == value, truth.voxels == output))
     chosen = dict.fromkeys(names.values(), CANDIDATE_SHARES[0])
