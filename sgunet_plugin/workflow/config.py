@@ -12,6 +12,7 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow
 
 from sgunet_plugin.errors import InputError, one_line
+from sgunet_plugin.workflow.settings import default_config
 
 #: Entry points and metadata, which nothing refers to.
 ALWAYS_KNOWN = {"_meta_", "initialize", "run", "finalize", "imports"}
@@ -73,13 +74,15 @@ def report_errors_in_one_line() -> None:
 
 
 def check_overrides() -> None:
-    """MONAI accepts any override. One that no config file defines and nothing refers to would do nothing."""
+    """MONAI accepts any setting. One that our configs do not define and nothing refers to would do nothing."""
     workflow = running_workflow()
     config = workflow.parser.get()
     defined = set(ALWAYS_KNOWN)
     for file in workflow.config_root_path.glob("*.json"):
         if file.stem in ("train", "evaluate", "multi_gpu_train", "inference") and _is_in_use(file, config):
-            defined.update(_keys(ConfigParser.load_config_file(file)))
+            ours, edited = default_config(file.stem), ConfigParser.load_config_file(file)
+            # Users may add comments and entry points to their copy.
+            defined.update(_keys({k: v for k, v in edited.items() if k in ours or k[:1] == "_" or "$" in str(v)}))
     used = {key.replace("#", "::") for key in re.findall(r"[@%]((?:\w+(?:::|#)?)+)", repr(config))}
     for key in _keys(config):
         parent = key.rpartition("::")[0]

@@ -12,10 +12,13 @@ FREE_SETTINGS = {
 }
 
 
+def default_config(name: str) -> dict[str, Any]:
+    return json.loads((files("sgunet_bundle") / "configs" / f"{name}.json").read_bytes())
+
+
 def record(config: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting as text, by its id, and the ids that are not at this release's default."""
-    defaults = json.loads((files("sgunet_bundle") / "configs" / "train.json").read_bytes())
-    values, usual = dict(_flattened(config)), dict(_flattened(defaults))
+    values, usual = dict(_flattened(config)), dict(_flattened(default_config("train")))
     return {"values": values, "chosen": _differing(usual, values)}
 
 
