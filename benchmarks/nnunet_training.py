@@ -73,7 +73,7 @@ def train(run: Run) -> Result:
     from nnunetv2.run.run_training import get_trainer_from_args
 
     from sgunet_plugin.nn.convert import count_parameters
-    from sgunet_plugin.training.machine import keep_freed_memory
+    from sgunet_plugin.startup import keep_freed_memory
 
     keep_freed_memory()  # our trainers do this, and it helps nnU-Net's as much
     torch.manual_seed(0)

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from nnunet_trainers.geometry import Geometry, survey
 from sgunet_plugin.errors import exit_with_one_line
 from sgunet_plugin.nn.convert import count_parameters, to_ultralight
+from sgunet_plugin.startup import keep_freed_memory
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
-from sgunet_plugin.training.machine import keep_freed_memory
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
 
 #: nnU-Net turns slices by up to 180°, which puts the left kidney where the right one was.

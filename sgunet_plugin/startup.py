@@ -1,11 +1,15 @@
-"""Starting and ending quickly. These change the whole process, so they are for commands, not for the Python API."""
+"""Savings that change the whole process, so they are for commands and training, not for `sgunet_plugin.segment`."""
 
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 @contextmanager
@@ -13,6 +17,15 @@ def own_process() -> Iterator[None]:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy starts an idle thread for every core
     yield
     gc.freeze()  # spares the interpreter its last searches for garbage
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large buffers back to the kernel, so the next stage or step would pay to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_ARENA_MAX, 1)  # so that one thread can reuse what another freed
 
 
 def import_without(module: str, *optional: str) -> None:

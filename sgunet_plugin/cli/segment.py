@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.jobs.formats import FORMATS
-from sgunet_plugin.startup import import_without
+from sgunet_plugin.startup import import_without, keep_freed_memory
 
 EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
 
@@ -50,6 +50,7 @@ def _run_one(options: argparse.Namespace) -> None:
 
     if options.shard:
         raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
+    keep_freed_memory()
     outputs = Outputs(Path(options.output), options.format, options.volumes, options.preview)
     outputs.check([options.input])
     if not (suffix := volume_suffix(options.input)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgunet_plugin.deploy.runtime import find_model, load_sdk
 from sgunet_plugin.errors import exit_with_one_line
-from sgunet_plugin.startup import import_without, own_process
+from sgunet_plugin.startup import import_without, keep_freed_memory, own_process
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR", "CRITICAL")
 
@@ -26,6 +26,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["HOLOSCAN_LOG_LEVEL"] = options.log_level
     with exit_with_one_line(), own_process():
+        keep_freed_memory()
         import_without("pydicom", "gdcm", "requests")
         load_sdk()
         from monai.deploy.core import RuntimeEnv

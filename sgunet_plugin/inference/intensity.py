@@ -26,7 +26,7 @@ def sample_values(scan: Volume) -> np.ndarray:
     indices = []
     for length in scan.grid.shape:
         half = np.arange(0, (length + 1) // 2, max(1, length // (2 * SAMPLES_PER_AXIS)))
-        indices.append(np.union1d(half, length - 1 - half))
+        indices.append(sorted({*half, *(length - 1 - half)}))  # np.union1d would stop to import numpy.ma
     values = scan.values(np.ix_(*indices)).ravel()
     values = values[np.isfinite(values)]
     if not len(values) or values.min() == values.max():
@@ -47,7 +47,7 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
     if share(LOWEST_AIR_HU, AIR_HU) < MIN_SHARE and shifted > MAX_SHIFTED_SHARE:
         return False
     body = values[values > max(values.min(), LOWEST_FAT_HU)]
-    return len(body) > 0 and LOWEST_FAT_HU < np.median(body) <= HIGHEST_TYPICAL_HU
+    return 2 * np.count_nonzero(body <= HIGHEST_TYPICAL_HU) > len(body)
 
 
 def lacks_its_intercept(values: np.ndarray) -> bool:

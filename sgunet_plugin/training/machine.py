@@ -1,19 +1,6 @@
-"""Getting the most from the machine that trains."""
-
-import ctypes
-import platform
+"""Whether the machine that trains can do so in bfloat16."""
 
 import torch
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large buffers back to the kernel, so every step would pay to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def cpu_has_bfloat16() -> bool:

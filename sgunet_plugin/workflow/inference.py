@@ -21,8 +21,8 @@ from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.inference.tiling import predict_margins
 from sgunet_plugin.nn.volume_network import VolumeNetwork
+from sgunet_plugin.startup import keep_freed_memory
 from sgunet_plugin.threads import default_threads
-from sgunet_plugin.training.machine import keep_freed_memory
 from sgunet_plugin.training.network_files import TrainedNetwork, load_weights
 
 logger = logging.getLogger(__name__)

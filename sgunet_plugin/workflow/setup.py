@@ -22,9 +22,9 @@ from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.networks import FastSGUNet, PaperSGUNet
 from sgunet_plugin.nn.volume_network import VolumeNetwork
+from sgunet_plugin.startup import keep_freed_memory
 from sgunet_plugin.threads import default_threads
 from sgunet_plugin.training.backbones import BACKBONES, Backbone
-from sgunet_plugin.training.machine import keep_freed_memory
 from sgunet_plugin.training.network_files import TrainedNetwork, start_from
 from sgunet_plugin.training.planning import Budget, Plan
 from sgunet_plugin.workflow.config import choose
