@@ -47,7 +47,7 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
     if share(LOWEST_AIR_HU, AIR_HU) < MIN_SHARE and shifted > MAX_SHIFTED_SHARE:
         return False
     body = values[values > max(values.min(), LOWEST_FAT_HU)]
-    return 2 * np.count_nonzero(body <= HIGHEST_TYPICAL_HU) > len(body)
+    return 2 * int(np.count_nonzero(body <= HIGHEST_TYPICAL_HU)) > len(body)
 
 
 def lacks_its_intercept(values: np.ndarray) -> bool:
