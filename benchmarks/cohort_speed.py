@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness import SGUNET, SLICES, make_ct, measure, median
+from harness import SGUNET, SLICES, make_ct, measure, take_turns
 
 from sgunet_plugin.imaging.io import write_volume
 
@@ -22,8 +22,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scan = Path(folder, "scan.nii.gz")
         write_volume(make_ct(options.source, options.slices), scan)
-        runs = [measure([*segment, scan, "-o", Path(folder, "mask.nii.gz")]) for _ in range(options.repeats + 1)]
-        single = median(runs[1:])  # the first only warms the caches
+        single = take_turns({"one": [*segment, scan, "-o", Path(folder, "mask.nii.gz")]}, options.repeats)["one"]
         print("| Run | Seconds | Seconds per scan | ÷ a single run | Peak MB |\n|---|---|---|---|---|")
         print(f"| One scan | {single.seconds:.2f} | {single.seconds:.2f} | 1.00 | {single.peak_mb:.0f} |", flush=True)
         for count in options.scans:

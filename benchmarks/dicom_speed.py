@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dicom_series import write_ct_series
-from harness import SGUNET, SLICES, make_ct, measure, median
+from harness import SGUNET, SLICES, make_ct, take_turns
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.imaging.dicom.read import read_series
@@ -39,9 +39,7 @@ def time_whole_runs(folder: Path, source: Path | None, model: str, slices: int, 
         "DICOM to RTSTRUCT": [*ours, folder / "rtstruct.dcm", "--format", "rtstruct"],
         "DICOM to NIfTI": [*ours, folder / "mask.nii.gz"],
     }
-    # Taking turns spreads any drift evenly. The first round only warms the caches.
-    rounds = [[measure(command) for command in commands.values()] for _ in range(repeats + 1)][1:]
-    results = list(map(median, zip(*rounds, strict=True)))
+    results = list(take_turns(commands, repeats).values())
     print(f"| 512×512×{slices} | Seconds | Peak MB |\n|---|---|---|")
     for name, result in zip(commands, results, strict=True):
         print(f"| {name} | {result.seconds:.2f} | {result.peak_mb:.0f} |")

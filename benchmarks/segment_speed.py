@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import FLOOR, SGUNET, SLICES, make_ct, measure, median
+from harness import FLOOR, SGUNET, SLICES, make_ct, take_turns
 
 from sgunet_plugin.imaging.io import write_volume
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--source", type=Path, help="a real CT to resample to 512×512; default: a phantom")
     parser.add_argument("--model", default="ct")
     parser.add_argument("--slices", type=int, nargs="+", default=[SLICES])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["nnunet"], help="run once each, at 220 slices")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["nnunet"], help="run only at 220 slices")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print("| Slices | Process | Seconds | Peak MB | Time ÷ ours |\n|---|---|---|---|---|")
@@ -29,12 +29,10 @@ def main() -> None:
                 "sgunet segment": [*SGUNET, "segment", scan, "-o", mask, "--model", options.model],
                 "floor": [*FLOOR, scan, mask],
             }
-            # Taking turns spreads any drift evenly. The first round only warms the caches.
-            rounds = [[measure(command) for command in commands.values()] for _ in range(options.repeats + 1)][1:]
-            results = dict(zip(commands, map(median, zip(*rounds, strict=True)), strict=True))
             for peer in options.peers if slices == SLICES else ():
                 script = Path(__file__).parent / "peers" / "nnunet_predictor.py"
-                results[peer] = measure([sys.executable, script, scan, mask, PEERS[peer]])
+                commands[peer] = [sys.executable, script, scan, mask, PEERS[peer]]
+            results = take_turns(commands, options.repeats)
         for name, result in results.items():
             ratio = result.seconds / results["sgunet segment"].seconds
             print(f"| {slices} | {name} | {result.seconds:.2f} | {result.peak_mb:.0f} | {ratio:.2f} |", flush=True)
