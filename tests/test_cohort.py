@@ -188,6 +188,29 @@ def test_only_what_is_missing_or_outdated_is_done_again(run, scans, out, masks, 
     assert run(other).segmented == 6 and "kidney" in {row["organ"] for row in table(out)}
 
 
+@pytest.mark.parametrize("name", ["case.1.nii.gz", "volumes.csv", "index.html"])
+def test_a_folder_of_the_users_own_labels_is_refused(run, scans, out, name):
+    fill(scans, 2)
+    out.mkdir()
+    (out / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name}: it would be replaced"):
+        run()
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+
+
+def test_an_edited_mask_and_one_that_the_wrong_model_cannot_redo_are_set_aside(run, scans, out, masks):
+    fill(scans, 2)
+    run()
+    (out / "case.0.nii.gz").write_text("edited")
+    (warning,) = run().warnings
+    assert (out / warning.split("is now ")[1]).read_text() == "edited"
+    assert {row["case"] for row in table(out) if "set_aside" in row["warnings"]} == {"case.0"}
+    failures = run("mr").failures
+    assert written(out) == {}
+    for failure, mask in zip(failures, masks[:2], strict=True):
+        np.testing.assert_array_equal(read_mask(out / failure.split("is now ")[1]).voxels, mask)
+
+
 def test_after_kill_9_no_mask_is_half_written(run, phantom_model, scans, out, masks):
     fill(scans, 12)
     command = [sys.executable, "-m", "sgunet_plugin", "segment", scans, "-o", out, "--model", phantom_model]

@@ -67,6 +67,6 @@ def test_the_table_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
     write_volumes(cases, tmp_path / "volumes.csv")
     with (tmp_path / "volumes.csv").open(encoding="utf-8", newline="") as file:
         header, *rows, last = csv.reader(file)
-    assert header == ["case", "label", "organ", "volume_ml", "mean_intensity", "cut_off"]
-    assert rows == [[f"'{name}", "1", f"'{name}", "12.346", "-80.5", "True"] for name in formulas]
-    assert last == ['é, "b"\nc', "5", "pancreas", "0.0", "", "False"]
+    assert header == ["case", "label", "organ", "volume_ml", "mean_intensity", "cut_off", "warnings"]
+    assert rows == [[f"'{name}", "1", f"'{name}", "12.346", "-80.5", "True", ""] for name in formulas]
+    assert last == ['é, "b"\nc', "5", "pancreas", "0.0", "", "False", ""]

@@ -11,7 +11,7 @@ import msgspec
 from sgunet_plugin.evaluation.volumes import OrganMeasurement
 from sgunet_plugin.files import write_text
 
-STATE_FOLDER = ".sgunet"
+STATE_FOLDER, SET_ASIDE_FOLDER = ".sgunet", "set_aside"
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +60,12 @@ class Receipts:
         """Whether its files are still the ones that were written."""
         mask = self.mask(case)
         return self.preview(case.name).is_file() and mask.is_file() and digest(mask) == case.mask_digest
+
+    def set_aside(self, file: Path) -> Path:
+        """Move it out of the way. Its new folder is named for its content, so it replaces nothing but a copy."""
+        folder = self.output / SET_ASIDE_FOLDER / digest(file)[:8]
+        folder.mkdir(parents=True, exist_ok=True)
+        return file.replace(folder / file.name).relative_to(self.output)
 
 
 def digest(path: Path) -> str:

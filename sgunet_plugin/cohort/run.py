@@ -61,6 +61,7 @@ def segment_cohort(
     worker = Worker(root, output, model, format or "nii.gz", choice, threads // at_once, device)
     entries = list_entries(root, worker.channels)
     _check_apart(entries, output)
+    _check_unused([*(worker.mask_path(entry.name) for entry in entries), output / TABLE, output / PAGE], worker)
     try:
         worker.receipts.folder.mkdir(parents=True, exist_ok=True)
         if not shard:  # another shard may be writing
@@ -97,6 +98,13 @@ def _check_apart(entries: Sequence[Entry], output: Path) -> None:
             raise InputError(f"{output}: the output folder holds the input {entry.origin}; choose another")
 
 
+def _check_unused(files: Sequence[Path], worker: Worker) -> None:
+    """Such as a dataset's own labels. The files are looked for first, since another shard may be starting."""
+    taken = next(filter(Path.exists, files), None)
+    if taken and not worker.receipts.folder.exists():
+        raise InputError(f"{taken}: it would be replaced, and no cohort's run wrote it; choose another output folder")
+
+
 def _update_all(
     entries: Sequence[Entry], worker: Worker, at_once: int, progress: bool
 ) -> Iterator[tuple[Receipt, int]]:
@@ -126,6 +134,7 @@ def _write_report(entries: Sequence[Entry], worker: Worker, table: Path, page: P
     cases = [case for receipt in receipts for case in receipt.cases]
     if not cases and not page.exists():
         return False
-    write_volumes({case.name: case.organs for case in cases}, table, {case.name: case.source for case in cases})
+    warnings, sources = {case.name: case.warnings for case in cases}, {case.name: case.source for case in cases}
+    write_volumes({case.name: case.organs for case in cases}, table, warnings, sources)
     write_page(cases, [line for receipt in receipts for line in receipt.failures], worker.receipts, page)
     return True

@@ -46,6 +46,9 @@ class Worker:
         # Opening a model now stops the run at once if it or the device is unusable.
         self.channels = len(self._opened(model or "ct").spec.channels)
 
+    def mask_path(self, name: str) -> Path:
+        return self.receipts.output / f"{name}{FORMATS[self._format]}"
+
     def finished(self, entry: Entry) -> Receipt | None:
         """The entry's receipt, if it has been tried as it now is."""
         receipt = self.receipts.read(entry.name)
@@ -57,8 +60,9 @@ class Worker:
         old = self.receipts.read(entry.name)
         new = Receipt(fingerprint=fingerprint(self._settings, entry.paths), series=self._choice(entry))
         intact = {case.name: case for case in old.cases if self.receipts.is_intact(case)}
+        outdated = {}
         if old.fingerprint != new.fingerprint:
-            self._discard(intact)
+            outdated, intact = intact, {}
         elif old.finished and old.series == new.series and not old.failures and len(intact) == len(old.cases):
             return old, len(intact)
         reusable = set(intact)
@@ -68,41 +72,45 @@ class Worker:
                     if isinstance(scan, InputError):
                         raise scan
                     if scan.name not in intact:
-                        intact[scan.name] = self._segment(scan, entry, new.fingerprint, [*intact.values()])
+                        earlier, former = [*intact.values()], outdated.get(scan.name)
+                        intact[scan.name] = self._segment(scan, entry, new.fingerprint, earlier, former)
                     new.cases.append(intact[scan.name])
+        # If the scan now fails, the mask of its former self must not pass for its own.
+        for case in (case for case in outdated.values() if case.name not in intact):
+            if case.mask == self.mask_path(case.name).name:
+                moved = self.receipts.set_aside(self.receipts.mask(case))
+                if new.failures:
+                    new.failures[-1] += f". Its earlier mask is now {moved}"
         new.finished = True
         self.receipts.write(entry.name, new)
         return new, sum(case.name in reusable for case in new.cases)
 
-    def _segment(self, scan: Scan, entry: Entry, fingerprint: str, earlier: list[Case]) -> Case:
+    def _segment(self, scan: Scan, entry: Entry, fingerprint: str, earlier: list[Case], former: Case | None) -> Case:
         """The mask is put in place last, after its receipt, so that one which is there is never done again."""
         model = self._opened(self._model or scan.default_model)
-        path = self.receipts.output / f"{scan.name}{FORMATS[self._format]}"
+        path = self.mask_path(scan.name)
         check_output(path, scan.files)
         with atomic_output(path) as mask:
             result = run_job(scan, Outputs(mask, self._format), lambda: model, keep_scan=True)
             assert result.scan
             with atomic_output(self.receipts.preview(scan.name)) as preview:
                 draw_preview(result.scan, result.mask).save(preview, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+            written, warnings = digest(mask), result.warnings
+            if path.exists() and digest(path) not in (written, former and former.mask_digest):
+                moved = self.receipts.set_aside(path)
+                warnings = [*warnings, f"an edited or unknown file had its mask's name, and is now {moved}"]
             source = entry.name if entry.origin == self.root else str(entry.origin.relative_to(self.root))
             case = Case(
                 name=scan.name,
                 source=f"{source}: {scan.series.description}" if scan.series else source,
                 modality=model.spec.modality,
                 mask=path.name,
-                mask_digest=digest(mask),
+                mask_digest=written,
                 organs=measure_organs(result.scan, result.mask),
-                warnings=result.warnings,
+                warnings=warnings,
             )
             self.receipts.write(entry.name, Receipt(fingerprint=fingerprint, cases=[*earlier, case]))
         return case
-
-    def _discard(self, outdated: dict[str, Case]) -> None:
-        """If the scan now fails, the mask of its former self must not pass for its own."""
-        for case in outdated.values():
-            if case.mask == f"{case.name}{FORMATS[self._format]}":
-                self.receipts.mask(case).unlink(missing_ok=True)
-        outdated.clear()
 
     def _choice(self, entry: Entry) -> str | None:
         return None if entry.kind == "volume" else self._series

@@ -1,7 +1,7 @@
 """Each organ's volume and mean intensity, and the table that holds them for many scans."""
 
 import csv
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
@@ -13,7 +13,7 @@ from sgunet_plugin.files import atomic_output
 from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Volume
 
-COLUMNS = ("case", "label", "organ", "volume_ml", "mean_intensity", "cut_off")
+COLUMNS = ("case", "label", "organ", "volume_ml", "mean_intensity", "cut_off", "warnings")
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -40,7 +40,10 @@ def measure_organs(scan: Volume, mask: Volume) -> list[OrganMeasurement]:
 
 
 def write_volumes(
-    cases: Mapping[str, Iterable[OrganMeasurement]], path: Path, sources: Mapping[str, str] | None = None
+    cases: Mapping[str, Iterable[OrganMeasurement]],
+    path: Path,
+    warnings: Mapping[str, Sequence[str]] | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> None:
     """A CSV file with one row for each case and organ. `sources` adds a column that says where each case came from."""
     with (
@@ -53,6 +56,7 @@ def write_volumes(
             for row in organs:
                 mean = None if row.mean_intensity is None else float(f"{row.mean_intensity:.6g}")
                 cells = [_text(case), row.label, _text(row.organ), round(row.volume_ml, 3), mean, row.cut_off]
+                cells.append(_text(". ".join(warnings[case] if warnings else ())))
                 writer.writerow([*cells, _text(sources[case])] if sources else cells)
 
 

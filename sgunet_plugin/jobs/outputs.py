@@ -80,11 +80,11 @@ class Outputs:
             return warnings
         return []
 
-    def write_summaries(self, name: str, scan: Volume, mask: Volume) -> None:
+    def write_summaries(self, name: str, scan: Volume, mask: Volume, warnings: list[str]) -> None:
         if self.volumes:
             from sgunet_plugin.evaluation.volumes import measure_organs, write_volumes
 
-            write_volumes({name: measure_organs(scan, mask)}, self.volumes)
+            write_volumes({name: measure_organs(scan, mask)}, self.volumes, {name: warnings})
         if self.preview:
             from sgunet_plugin.evaluation.preview import draw_preview
 

@@ -64,7 +64,7 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[], "Model"], keep
         mask = model.finish(prepared)
     warnings = [*filter(None, [gap_warning]), *mask.warnings, *outputs.write_mask(mask)]
     if kept:
-        outputs.write_summaries(scan.name, kept, mask)
+        outputs.write_summaries(scan.name, kept, mask, warnings)
     return Result(mask, kept, warnings)
 
 
