@@ -111,6 +111,19 @@ def test_the_bundles_inference_gives_the_commands_mask(finished, tmp_path):
     assert np.array_equal(*(read_mask(tmp_path / name).voxels for name in ("out/a.b.nii.gz", "fast.nii.gz")))
     same_folder = {"dataset_dir": str(tmp_path / "in"), "output_dir": str(tmp_path / "in")}
     assert "replace an input" in refusal(monai.bundle.run, "inference", config_file=config, **same_folder)
+    write_volume(scan.with_labels(np.ones(scan.grid.shape, np.uint8), {}), tmp_path / "labels" / "a.b.nii.gz")
+    labels = same_folder | {"output_dir": str(tmp_path / "labels")}
+    assert "not this model's mask" in refusal(monai.bundle.run, "inference", config_file=config, **labels)
+    assert "cannot use" in refusal(monai.bundle.run, "inference", config_file=config, device="cuda:99", **labels)
+
+
+def test_a_finished_bundle_runs_another_model_with_that_models_own_network(finished, phantom_model, tmp_path):
+    write_volume(make_phantom(77)[0], scan := tmp_path / "scan.nii")
+    options = {"dataset_dir": str(scan), "output_dir": str(tmp_path), "model": str(phantom_model)}
+    for _ in range(2):  # its own mask may be replaced
+        monai.bundle.run("inference", config_file=str(finished / "configs" / "inference.json"), **options)
+    expected = Model(phantom_model).segment([read_volume(scan)]).voxels
+    assert np.mean(read_mask(tmp_path / "scan.nii.gz").voxels != expected) < 1e-5
 
 
 def test_evaluate_repeats_the_scores_and_refuses_training_cases(finished, dataset, tmp_path):
@@ -216,6 +229,7 @@ def test_a_mistyped_setting_in_an_edited_config_is_refused_but_not_a_comment_or_
         ({"network_def#detla": 1}, "detla"),
         ({"preset": "quick"}, "choose one of fast, paper"),
         ({"minutes": 1}, "choose one"),
+        ({"device": "cuda:99"}, "use --device cpu"),
         ({"epochs": 0}, "positive whole number"),
         ({"batch_size": 0}, "positive whole number"),
         ({"piece_rules": {"lung": {}}}, "'lung'"),

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydoc import locate
 from typing import Any
 
+import torch
 from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow
 
 from sgunet_plugin.errors import InputError, one_line
@@ -67,7 +68,7 @@ def report_errors_in_one_line() -> None:
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         if message := explain(error):
             print(message, file=sys.stderr)
-        else:
+        elif kind is not KeyboardInterrupt:
             previous(kind, error, traceback)
 
     sys.excepthook = hook
@@ -124,6 +125,13 @@ def check_positive(whole: bool, **settings: Any) -> None:
         number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
         if value is not None and not (number and value > 0):
             raise InputError(f"--{name} is {value!r}; give a positive {'whole ' * whole}number")
+
+
+def check_device(device: Any) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError):
+        raise InputError(f"--device is {device}, which torch cannot use here; use --device cpu") from None
 
 
 def check_given(**settings: Any) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -66,7 +67,7 @@ class Finisher:
         self.run.keep_spec(trained.spec)
         draft.replace(folder.model)  # last, since it marks the run as finished
         folder.release()
-        logger.info("Done. Segment with: sgunet segment SCAN -o MASK --model %s", folder.model)
+        logger.info("Done. Segment with: sgunet segment SCAN -o MASK --model %s", shlex.quote(str(folder.model)))
 
     def _settings(self) -> dict[str, Any]:
         """The run's config, less what would tie the bundle to torchrun."""
@@ -80,7 +81,11 @@ def write_bundle(trained: TrainedNetwork, template: Path, folder: Path, settings
         "configs/train.json": dict(settings),
         "configs/inference.json": {
             "network_def": trained.definition,
-            "weights": "$@bundle_root + '/models/model.pt'",
+            "own_model": "$@bundle_root + '/models/model.pt'",
+            "model": "@own_model",
+            # Another model's weights may fit this network's shapes, but not its strides.
+            "network": "$steps.load_network("
+            "@network_def if @model == @own_model else @trained.build(), @trained, @device)",
         },
         "configs/evaluate.json": {"model": "@bundle_root"},
         "configs/metadata.json": _metadata(trained) | {METADATA_KEY: trained.description()},

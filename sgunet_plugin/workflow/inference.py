@@ -46,7 +46,9 @@ def list_scans(dataset_dir: Any, output_dir: Any, spec: ModelSpec) -> list[dict[
         if count > 1:
             raise InputError(f"{source}: {count} scans are called {stem}, so their masks would clash; rename one")
     for file in files:
-        check_output(_mask_path(file, output_dir), [file])
+        check_output(mask := _mask_path(file, output_dir), [file])
+        if mask.exists() and read_volume(mask).names != spec.names:  # such as a dataset's own label
+            raise InputError(f"{mask}: it would be replaced, and is not this model's mask; choose another --output_dir")
     return [{"image": str(file)} for file in files]
 
 
@@ -107,7 +109,7 @@ class ToMaskd(Transform):
         margins = item["pred"].reshape(item["pred"].shape[-4:]).numpy()
         mask, warnings = postprocess(margins, item["placement"], self.spec, default_threads())
         for warning in warnings:
-            logger.warning("%s: %s", item["path"], warning)
+            logger.warning("warning: %s: %s", item["path"], warning)
         return {**item, "pred": mask}
 
 

@@ -27,7 +27,7 @@ from sgunet_plugin.threads import default_threads
 from sgunet_plugin.training.backbones import BACKBONES, Backbone
 from sgunet_plugin.training.network_files import TrainedNetwork, start_from
 from sgunet_plugin.training.planning import Budget, Plan
-from sgunet_plugin.workflow.config import choose
+from sgunet_plugin.workflow.config import check_device, choose
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ def prepare_process(seed: Any, device: torch.device) -> None:
         raise InputError(f"--seed is {seed!r}; give a whole number from 0")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         raise InputError("several processes were started; add multi_gpu_train.json to --config_file")
+    check_device(device)
     keep_freed_memory()
     set_track_meta(False)
     set_determinism(seed)
