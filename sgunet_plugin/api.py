@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from sgunet_plugin.inference.model import Model
 
 
+class MaskWarning(UserWarning):
+    """A mask was made, but needs a look."""
+
+
+# Python would show only the first of a loop's warnings that read alike. The user's own filters come first.
+warnings.simplefilter("always", MaskWarning, append=True)
+
+
 def segment(
     scan: Any,
     model: "str | Path | Model | None" = None,
@@ -41,7 +49,7 @@ def segment(
     result = segment_scan(found, Outputs(mask_path, format, table, picture), model, threads, device)
     mask, regridded = regular(result.mask)
     for warning in dict.fromkeys(result.warnings + regridded):
-        warnings.warn(f"{found.origin}: {warning}", stacklevel=2)
+        warnings.warn(f"{found.origin}: {warning}", MaskWarning, stacklevel=2)
     if found.images and is_simpleitk(found.images[0]):
         from sgunet_plugin.imaging.itk import to_simpleitk
 

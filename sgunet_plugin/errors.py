@@ -27,7 +27,9 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(f'{error.name} is not installed; in the source folder, pip install ".[{extra}]"') from None
+        raise InputError(
+            f'this needs the {extra} extra ({error}); in the source folder, pip install ".[{extra}]"'
+        ) from None
 
 
 def one_line(error: BaseException) -> str | None:

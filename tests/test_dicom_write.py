@@ -183,7 +183,7 @@ def test_an_empty_mask_of_a_sloppily_anonymised_scan(tmp_path, caplog, write, re
 @pytest.mark.parametrize("tags", [{"StudyInstanceUID": ""}, {"SeriesInstanceUID": ""}, {"SOPInstanceUID": "1.2"}])
 def test_references_that_cannot_be_made_are_refused(tmp_path, write, read, tags):
     mask = true_mask(tmp_path, **tags)
-    with pytest.raises(InputError, match=f"{next(iter(tags))}; write .nii.gz instead"):
+    with pytest.raises(InputError, match=f"{next(iter(tags))}; export it again"):
         write(mask, tmp_path / "out" / "out.dcm")
     assert not (tmp_path / "out").exists()
     with pytest.raises(InputError, match="not DICOM"):

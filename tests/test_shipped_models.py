@@ -2,10 +2,14 @@
 
 import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
+import pydicom
 import pytest
+from dicom_files import write_series
 from variations import REMOVALS, head_or_neck, upper_chest
 
 from sgunet_plugin import InputError, segment
@@ -60,6 +64,21 @@ def test_the_mr_model_refuses_a_ct_without_its_intercept():
 def test_a_slab_too_thin_to_recognise_organs_in_is_refused(name, shape):
     with pytest.raises(InputError, match="only 40 mm across"):
         Model(name).segment([make_phantom(5, phantom_grid(shape, (4, 4, 4)))[0]])
+
+
+def test_every_call_in_a_loop_gets_its_warning(tmp_path):
+    write_volume(head_or_neck(phantom_grid((30, 60, 55), (6, 4, 4)), False), tmp_path / "head.nii")
+    loop = "import nibabel, sgunet_plugin\nfor _ in range(3): sgunet_plugin.segment(nibabel.load('head.nii'))"
+    result = subprocess.run([sys.executable, "-c", loop], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stderr.count("found no organ") == 3
+
+
+def test_a_seg_and_a_table_carry_the_warning(sgunet, tmp_path):
+    head = head_or_neck(phantom_grid((30, 60, 55), (6, 4, 4)), False)
+    write_series(replace(head, voxels=head.voxels.astype(np.int16)), tmp_path / "head")
+    sgunet("segment", tmp_path / "head", "-o", tmp_path / "seg.dcm", "--volumes", tmp_path / "volumes.csv")
+    assert pydicom.dcmread(tmp_path / "seg.dcm").SeriesDescription.endswith("check it")
+    assert "found no organ" in (tmp_path / "volumes.csv").read_text()
 
 
 @pytest.mark.full

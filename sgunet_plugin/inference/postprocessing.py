@@ -34,11 +34,11 @@ def postprocess(
 
 
 def _warnings(margins: np.ndarray, spec: ModelSpec, voxel_ml: float) -> list[str]:
-    advice = f"check the mask, and that this is an unaltered {spec.modality} scan"
+    advice = f"check that this is an unaltered {spec.modality} scan"
     if unsure := ", ".join(unsure_labels(margins, spec.labels, voxel_ml)):
-        return [f"the model is unsure of the {unsure}, which may well be wrong; {advice}"]
-    if any(label.min_sure for label in spec.labels) and margins.max() <= 0:
-        return [f"the model found no organ; {advice}"]
+        return [f"the model is unsure of the {unsure}, which may well be wrong; look at the mask, and {advice}"]
+    if not any(margin.max() > 0 for margin in margins):
+        return [f"the model found no organ; if the scan shows one, {advice}"]
     return []
 
 

@@ -41,7 +41,7 @@ class Label(Record, frozen=True):
 
     `bias` is added to its scores. Pieces with less than `min_share` of the main piece's summed scores are dropped. So
     is the whole label if the network is sure of under `min_ml` of the main piece (of none, if the scan's edge cuts it).
-    If it is sure of under `min_sure` of what is kept, the user is warned; likewise if such a model finds nothing.
+    If it is sure of under `min_sure` of what is kept, the user is warned.
     """
 
     value: Annotated[int, Meta(ge=1, le=65535)]

@@ -49,9 +49,10 @@ OPTIONAL = (
 
 def check_references(scan: Volume, rtstruct: bool = False) -> None:
     """Refuse a scan that a SEG, or an RTSTRUCT, could not refer to. It reads no file: call it before segmenting."""
-    kind, remedy = "an RTSTRUCT" if rtstruct else "a DICOM SEG", "write .nii.gz instead"
+    kind = "an RTSTRUCT" if rtstruct else "a DICOM SEG"
+    remedy = "export it again with its UIDs, or write .nii.gz with `sgunet segment`"
     if not isinstance(scan.header, DicomHeader):
-        raise InputError(f"{kind} refers to DICOM images, and this scan is not DICOM; {remedy}")
+        raise InputError(f"{kind} refers to DICOM images, and this scan is not DICOM; write .nii.gz instead")
     slices = scan.header.slices
     key = slices[0].key
     needed = {
@@ -107,14 +108,15 @@ def reference(image: Slice, with_frame: bool = True) -> Dataset:
     return item(ReferencedSOPClassUID=image.key.sop_class, ReferencedSOPInstanceUID=image.sop_uid, **frame)
 
 
-def new_instance(header: DicomHeader) -> Dataset:
-    """The first instance of a new series in the scan's study."""
+def new_instance(mask: Volume) -> Dataset:
+    """The first instance of a new series in the scan's study. In a PACS, only its description can carry a warning."""
+    header: DicomHeader = mask.header
     key, now = header.slices[0].key, datetime.now()
     dataset = item(
         **dict.fromkeys(REQUIRED),
         SeriesInstanceUID=uid.generate_uid(None),
         SeriesNumber=SERIES_NUMBER,
-        SeriesDescription=f"{PRODUCT} segmentation",
+        SeriesDescription=f"{PRODUCT} segmentation" + (": model unsure, check it" if mask.warnings else ""),
         SeriesDate=f"{now:%Y%m%d}",
         SeriesTime=f"{now:%H%M%S}",
         SOPInstanceUID=uid.generate_uid(None),

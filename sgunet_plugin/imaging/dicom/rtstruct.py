@@ -30,7 +30,7 @@ def write_rtstruct(mask: Volume, path: Path) -> None:
             contours[value] += [_contour(image, polygon) for polygon in outlines(plane == value)]
     names = derived.label_names(mask, set(contours))
     names = {value: name for value, name in names.items() if value in contours} or names
-    dataset = derived.new_instance(mask.header)
+    dataset = derived.new_instance(mask)
     structure_set = item(
         SOPClassUID=uid.RTStructureSetStorage,
         Modality="RTSTRUCT",

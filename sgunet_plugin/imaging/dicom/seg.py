@@ -32,7 +32,7 @@ def write_seg(mask: Volume, path: Path) -> None:
     # A SEG must have a frame, so an empty mask keeps two slices: enough to state their spacing.
     filled = [index for index, values in enumerate(labels) if values]
     span = slice(filled[0], filled[-1] + 1) if filled else slice(0, 2)
-    instance = derived.new_instance(mask.header)
+    instance = derived.new_instance(mask)
     thickness = depths(slices)[-1] / (len(slices) - 1)
     with _collector_paused():
         seg = highdicom.seg.Segmentation(
