@@ -85,6 +85,7 @@ def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, margins: 
         if logits.shape != expected or not np.isfinite(logits.sum()):
             raise InputError("the model's scores are not finite or do not fit its metadata; export it again")
         part = logits[(slice(1, None), *crops)] - logits[(slice(1), *crops)]
+        del logits  # it lies in ONNX Runtime's arena, where the next tile would have to grow around it
         for axis, axis_weights in enumerate(weights):
             if len(axes[axis]) > 1:
                 part *= axis_weights.reshape(-1, *[1] * (2 - axis))
