@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 import cc3d
 import numpy as np
@@ -103,17 +104,21 @@ def paint(
     ]
 
     def fill(slab: slice) -> None:
-        best = None
-        for margin, value, (slices, *plane) in zip(margins, values, reaches, strict=True):
-            box = (slice(max(slices.start, slab.start), min(slices.stop, slab.stop)), *plane)
-            if any(side.start >= side.stop for side in box):
-                continue
-            if best is None:
-                best = np.zeros(mask[slab].shape, np.float32)
+        boxes = {
+            index: (slice(max(slices.start, slab.start), min(slices.stop, slab.stop)), *plane)
+            for index, (slices, *plane) in enumerate(reaches)
+        }
+        boxes = {index: box for index, box in boxes.items() if all(side.start < side.stop for side in box)}
+        if not boxes:
+            return
+        ends = np.array([[(side.start, side.stop) for side in box] for box in boxes.values()])
+        corner = ends.min(axis=(0, 2))
+        best = np.zeros(ends.max(axis=(0, 2)) - corner, np.float32)
+        for (index, box), own_ends in zip(boxes.items(), ends - corner[:, None], strict=True):
             source = tuple(span(matrix[side].any(axis=0)) for matrix, side in zip(weights, box, strict=True))
-            fine = resample(margin[source], [w[to, of] for w, to, of in zip(weights, box, source, strict=True)])
-            so_far = best[(slice(box[0].start - slab.start, box[0].stop - slab.start), *plane)]
-            np.copyto(mask[box], value, where=fine > so_far, casting="unsafe")
+            fine = resample(margins[index][source], [w[to, of] for w, to, of in zip(weights, box, source, strict=True)])
+            so_far = best[tuple(starmap(slice, own_ends))]
+            np.copyto(mask[box], values[index], where=fine > so_far, casting="unsafe")
             if not last_wins:
                 np.maximum(so_far, fine, out=so_far)
 

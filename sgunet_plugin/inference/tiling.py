@@ -84,12 +84,13 @@ def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, margins: 
         expected = (len(margins) + 1, *np.floor_divide(block.shape[1:], tiling.stride))
         if logits.shape != expected or not np.isfinite(logits.sum()):
             raise InputError("the model's scores are not finite or do not fit its metadata; export it again")
-        part = logits[(slice(1, None), *crops)] - logits[(slice(1), *crops)]
-        del logits  # it lies in ONNX Runtime's arena, where the next tile would have to grow around it
+        part = logits[(slice(1, None), *crops)]
+        part -= logits[(slice(1), *crops)]
         for axis, axis_weights in enumerate(weights):
             if len(axes[axis]) > 1:
                 part *= axis_weights.reshape(-1, *[1] * (2 - axis))
         margins[(slice(None), *targets)] += part
+        del logits, part  # they lie in ONNX Runtime's arena, where the next tile would have to grow around them
 
 
 def _windows(length: int, size: int, step: float, divisor: int, stride: int) -> list[_Window]:
