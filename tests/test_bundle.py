@@ -216,7 +216,7 @@ def test_a_mistyped_override_is_one_line(dataset, tmp_path):
 
 def test_a_mistyped_setting_in_an_edited_config_is_refused_but_not_a_comment_or_an_entry_point(dataset, tmp_path):
     edited = shutil.copytree(CONFIGS, tmp_path / "configs") / "train.json"
-    added = {"_note": "mine", "greet": ["$print(@seed)"], "learning_rte": 0.1}
+    added = {"_note": "mine", "greet": ["$print(@seed)"], "go": "%training", "learning_rte": 0.1}
     edited.write_text(json.dumps(json.loads(edited.read_text()) | added))
     assert "did you mean --learning_rate?" in refusal(monai.bundle.run, "training", config_file=str(edited))
 

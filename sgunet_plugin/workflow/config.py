@@ -83,7 +83,8 @@ def check_overrides() -> None:
         if file.stem in ("train", "evaluate", "multi_gpu_train", "inference") and _is_in_use(file, config):
             ours, edited = default_config(file.stem), ConfigParser.load_config_file(file)
             # Users may add comments and entry points to their copy.
-            defined.update(_keys({k: v for k, v in edited.items() if k in ours or k[:1] == "_" or "$" in str(v)}))
+            added = {key for key, value in edited.items() if key.startswith("_") or re.search("[$@%]", str(value))}
+            defined.update(_keys({key: value for key, value in edited.items() if key in ours or key in added}))
     used = {key.replace("#", "::") for key in re.findall(r"[@%]((?:\w+(?:::|#)?)+)", repr(config))}
     for key in _keys(config):
         parent = key.rpartition("::")[0]
