@@ -17,6 +17,13 @@ from sgunet_plugin.imaging.io import read_mask
 DATASET = "Dataset001_Phantoms"
 ON_CPU = ("-device", "cpu")
 IN_ONE_PROCESS = ("-npp", 0, "-nps", 0)
+#: nnU-Net takes no seed, and now and then a short training finds almost nothing.
+SEEDED = """
+import random, runpy, sys, numpy, torch
+random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -31,6 +38,8 @@ def nnunet(tmp_path):
         environment |= {"SGUNET_EPOCHS": "1", "SGUNET_STEPS_PER_EPOCH": "3"}
         environment |= {key: str(value) for key, value in variables.items()}
         command = [Path(sysconfig.get_path("scripts"), f"nnUNetv2_{name}"), *map(str, arguments)]
+        if name == "train":
+            command = [sys.executable, "-P", "-c", SEEDED, *command]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
         return result.stdout
