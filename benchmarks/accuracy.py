@@ -56,7 +56,7 @@ def report_variations(model: Model, dataset: str, pairs: list[Pair]) -> None:
     masks, labels = [model.segment([scan]) for scan, _ in pairs], list(model.spec.names)
     plain = np.array([dice(mask, truth, labels) for mask, (_, truth) in zip(masks, pairs, strict=True)])
     row("as it is", *(f"{organ.mean():.3f} ({organ.min():.2f}–{organ.max():.2f})" for organ in plain.T))
-    judged = list(zip(masks, plain.tolist(), strict=True))
+    judged = [(mask.warnings, scores) for mask, scores in zip(masks, plain, strict=True)]
     for name, vary in VARIATIONS[model.spec.modality].items():
         changes = []
         for (scan, truth), mask, before in zip(pairs, masks, plain, strict=True):
@@ -64,18 +64,19 @@ def report_variations(model: Model, dataset: str, pairs: list[Pair]) -> None:
             if name in PARTS_OF_SCANS:  # an organ's tip scores less than the whole, whatever else is in view
                 before = dice(vary(mask, truth)[0], varied_truth, labels)
             found = model.segment([varied])
-            judged.append((found, after := dice(found, varied_truth, labels)))
+            after = dice(found, varied_truth, labels)
+            judged.append((found.warnings, after))
             changes.append(np.subtract(after, before))
         means = np.ma.masked_invalid(changes).mean(axis=0)
         row(name, *("" if mean is np.ma.masked else f"{mean:+.3f}" for mean in means))
     report_warnings(model, judged)
 
 
-def report_warnings(model: Model, judged: Sequence[tuple[Volume, Sequence[float]]]) -> None:
+def report_warnings(model: Model, judged: Sequence[tuple[Sequence[str], Sequence[float]]]) -> None:
     """How many of the organs that can get a warning did, by their Dice."""
     organs = [
-        (score, label.name in "".join(mask.warnings))
-        for mask, scores in judged
+        (score, label.name in "".join(warnings))
+        for warnings, scores in judged
         for label, score in zip(model.spec.labels, scores, strict=True)
         if label.min_sure
     ]

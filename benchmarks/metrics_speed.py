@@ -25,7 +25,7 @@ def main() -> None:
 
     print(f"Largest difference: {np.abs(np.subtract(ours(), monai())).max():.1e}")
     for name, score in (("Ours, six metrics", ours), ("MONAI's Dice, ASSD and MSSD", monai)):
-        print(f"{name}: {min(timeit.repeat(score, number=1, repeat=1)):.2f} s")
+        print(f"{name}: {timeit.timeit(score, number=1):.2f} s")
 
 
 if __name__ == "__main__":

@@ -80,11 +80,8 @@ def check_overrides() -> None:
     config = workflow.parser.get()
     defined = set(ALWAYS_KNOWN)
     for file in workflow.config_root_path.glob("*.json"):
-        if file.stem in ("train", "evaluate", "multi_gpu_train", "inference") and _is_in_use(file, config):
-            ours, edited = default_config(file.stem), ConfigParser.load_config_file(file)
-            # Users may add comments and entry points to their copy.
-            added = {key for key, value in edited.items() if key.startswith("_") or re.search("[$@%]", str(value))}
-            defined.update(_keys({key: value for key, value in edited.items() if key in ours or key in added}))
+        if file.stem in ("train", "evaluate", "multi_gpu_train", "inference"):
+            defined.update(_keys(_settings_in(file, config)))
     used = {key.replace("#", "::") for key in re.findall(r"[@%]((?:\w+(?:::|#)?)+)", repr(config))}
     for key in _keys(config):
         parent = key.rpartition("::")[0]
@@ -98,8 +95,17 @@ def check_overrides() -> None:
             raise InputError(f"--{key} is not a setting of this config; {advice}")
 
 
-def _is_in_use(file: Path, config: dict[str, Any]) -> bool:
-    return all(re.split("::|#", key.lstrip("+"))[0] in config for key in ConfigParser.load_config_file(file))
+def _settings_in(file: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """If `config` uses this copy of one of our files: our settings in it, and the user's comments and entry points."""
+    content = ConfigParser.load_config_file(file)
+    if not all(re.split("::|#", key.lstrip("+"))[0] in config for key in content):
+        return {}
+    ours = default_config(file.stem)
+    return {
+        key: value
+        for key, value in content.items()
+        if key in ours or key.startswith("_") or re.search("[$@%]", str(value))
+    }
 
 
 def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
