@@ -9,7 +9,8 @@ ROOT = Path(__file__).parents[1]
 #: A part may import those after it.
 LAYERS = [
     *("cli", "deploy", "nnunet_trainers", "cohort", "api", "jobs", "workflow", "training"),
-    *("datasets", "evaluation", "inference", "nn", "imaging", "progress", "startup", "threads", "files", "errors"),
+    *("datasets", "evaluation", "inference", "nn", "imaging"),
+    *("progress", "startup", "threads", "files", "findings", "errors"),
 ]
 TRAINING_PARTS = {"nnunet_trainers", "workflow", "training", "nn"}
 TRAINING_LIBRARIES = {"torch", "monai", "ignite", "nnunetv2", "onnx"}

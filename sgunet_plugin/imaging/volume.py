@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.findings import Finding
 
 MAX_VOXELS = 1_500_000_000
 #: Grids are the same if no voxel moves by more than this share of the finest spacing.
@@ -74,7 +75,7 @@ class Volume:
 
     `header` is whatever its reader's format needs to write a mask on exactly this grid.
     `modality` is DICOM's, where known. `names` are a mask's label names by value, and `warnings` are lines
-    for the user from the model that made it.
+    for the user from the model that made it. `findings` are what a reader noticed about a scan.
     """
 
     voxels: np.ndarray
@@ -85,6 +86,7 @@ class Volume:
     modality: str | None = None
     names: Mapping[int, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
     def values(self, region: Any = ...) -> np.ndarray:
         """True values, as a new float32 array."""
