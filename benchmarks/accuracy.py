@@ -20,6 +20,7 @@ from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case, survey
 from sgunet_plugin.errors import InputError, exit_with_one_line
 from sgunet_plugin.evaluation.metrics import score_case
+from sgunet_plugin.findings import Finding
 from sgunet_plugin.imaging.dicom.read import read_series
 from sgunet_plugin.imaging.dicom.series import find_series
 from sgunet_plugin.imaging.io import read_mask, read_volume
@@ -53,30 +54,30 @@ def dice(mask: Volume, truth: Volume, labels: Iterable[int]) -> list[float]:
 
 def report_variations(model: Model, dataset: str, pairs: list[Pair]) -> None:
     header(dataset, *model.spec.names.values())
-    masks, labels = [model.segment([scan]) for scan, _ in pairs], list(model.spec.names)
+    masks, labels = [model.run([scan]).mask for scan, _ in pairs], list(model.spec.names)
     plain = np.array([dice(mask, truth, labels) for mask, (_, truth) in zip(masks, pairs, strict=True)])
     row("as it is", *(f"{organ.mean():.3f} ({organ.min():.2f}–{organ.max():.2f})" for organ in plain.T))
-    judged = [(mask.warnings, scores) for mask, scores in zip(masks, plain, strict=True)]
+    judged = [(mask.findings, scores) for mask, scores in zip(masks, plain, strict=True)]
     for name, vary in VARIATIONS[model.spec.modality].items():
         changes = []
         for (scan, truth), mask, before in zip(pairs, masks, plain, strict=True):
             varied, varied_truth = vary(scan, truth)
             if name in PARTS_OF_SCANS:  # an organ's tip scores less than the whole, whatever else is in view
                 before = dice(vary(mask, truth)[0], varied_truth, labels)
-            found = model.segment([varied])
+            found = model.run([varied]).mask
             after = dice(found, varied_truth, labels)
-            judged.append((found.warnings, after))
+            judged.append((found.findings, after))
             changes.append(np.subtract(after, before))
         means = np.ma.masked_invalid(changes).mean(axis=0)
         row(name, *("" if mean is np.ma.masked else f"{mean:+.3f}" for mean in means))
     report_warnings(model, judged)
 
 
-def report_warnings(model: Model, judged: Sequence[tuple[Sequence[str], Sequence[float]]]) -> None:
+def report_warnings(model: Model, judged: Sequence[tuple[Sequence[Finding], Sequence[float]]]) -> None:
     """How many of the organs that can get a warning did, by their Dice."""
     organs = [
-        (score, label.name in "".join(warnings))
-        for warnings, scores in judged
+        (score, any(label.name in finding.organs for finding in findings))
+        for findings, scores in judged
         for label, score in zip(model.spec.labels, scores, strict=True)
         if label.min_sure
     ]
@@ -124,7 +125,7 @@ def main() -> None:
         if "absences" in options.parts:
             header(dataset, "Millilitres of what is not there, by patient")
             for name, (vary, absent) in ABSENCES[modality].items():
-                masks = [model.segment([vary(*pair)[0]]) for pair in pairs]
+                masks = [model.run([vary(*pair)[0]]).mask for pair in pairs]
                 row(name, ", ".join(f"{np.isin(m.voxels, absent).sum() * m.grid.voxel_ml:.1f}" for m in masks))
 
     if modality == "CT" and "outside" in options.parts:
@@ -132,7 +133,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, tarfile.open(options.data / "as_published.tar.xz") as archive:
             archive.extractall(folder, filter="data")
             for name, scan, truth, labels in outside_scans(Path(folder, "as_published")):
-                scores = score_case(model.segment([scan]), truth, labels)
+                scores = score_case(model.run([scan]).mask, truth, labels)
                 row(name, *(d if (d := scores.get(v, {}).get("dice")) is not None else "" for v in model.spec.names))
 
     if "no_abdomen" in options.parts:
@@ -141,7 +142,7 @@ def main() -> None:
         for path in sorted((options.data / "no_abdomen").glob(f"{modality.lower()}_*")):
             scan = read_volume(path)
             try:
-                found = f"{np.count_nonzero(model.segment([scan]).voxels) * scan.grid.voxel_ml:.0f}"
+                found = f"{np.count_nonzero(model.run([scan]).mask.voxels) * scan.grid.voxel_ml:.0f}"
             except InputError as error:
                 found = f"refused: {error}"
             row(path.name, "yes" if path.name.removesuffix(".nii.gz") in trained_on else "no", found)

@@ -1,16 +1,15 @@
 """The Python function."""
 
-import os
+import inspect
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.io import volume_stem
-from sgunet_plugin.imaging.nifti import to_nibabel
-from sgunet_plugin.jobs.outputs import Outputs, regular
-from sgunet_plugin.jobs.scans import Scan, find_scan, is_simpleitk
-from sgunet_plugin.jobs.single import segment_scan
+from sgunet_plugin.imaging.dicom.regular import as_label_map
+from sgunet_plugin.inference.job import segment_scan
+from sgunet_plugin.inference.result import Result
+from sgunet_plugin.inference.scans import as_scan, is_simpleitk
+from sgunet_plugin.reports.outputs import Outputs
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.model import Model
@@ -20,18 +19,14 @@ class MaskWarning(UserWarning):
     """A mask was made, but needs a look."""
 
 
-# Python would show only the first of a loop's warnings that read alike. The user's own filters come first.
-warnings.simplefilter("always", MaskWarning, append=True)
-
-
 def segment(
     scan: Any,
     model: "str | Path | Model | None" = None,
     output: str | Path | None = None,
     *,
     threads: int | None = None,
-    device: str = "cpu",
-    series: int | None = None,
+    device: str | None = None,
+    series: int | str | None = None,
     format: str | None = None,
     volumes: str | Path | None = None,
     preview: str | Path | None = None,
@@ -45,25 +40,12 @@ def segment(
     writes it to `output` if that is set. Raises `InputError` for a scan that cannot be segmented reliably.
     """
     mask_path, table, picture = (None if path is None else Path(path) for path in (output, volumes, preview))
-    found = _as_scan(scan, series)
+    found = as_scan(scan, series)
     result = segment_scan(found, Outputs(mask_path, format, table, picture), model, threads, device)
-    mask, regridded = regular(result.mask)
-    for warning in dict.fromkeys(result.warnings + regridded):
-        warnings.warn(f"{found.origin}: {warning}", MaskWarning, stacklevel=2)
-    if found.images and is_simpleitk(found.images[0]):
-        from sgunet_plugin.imaging.itk import to_simpleitk
-
-        return to_simpleitk(mask)
-    return to_nibabel(mask)
-
-
-def _as_scan(scan: Any, series: int | None) -> Scan:
-    if isinstance(scan, str | os.PathLike):
-        return find_scan(Path(scan), None if series is None else str(series))
-    given = scan if isinstance(scan, list | tuple) else [scan]
-    images = [Path(image) if isinstance(image, str | os.PathLike) else image for image in given]
-    if not images:
-        raise InputError("the list of images is empty; give one for each of the model's channels")
-    if isinstance(images[0], Path):
-        return Scan(volume_stem(images[0]), images[0], images)
-    return Scan("image", "the image", images)
+    result = Result(as_label_map(result.mask))
+    caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+    place = (caller.f_code.co_filename, caller.f_lineno) if caller else (__file__, 0)
+    for finding in result.findings:
+        # Unlike `warn`, this also shows the second of a loop's warnings that read alike.
+        warnings.warn_explicit(f"{found.origin}: {finding.sentence}", MaskWarning, *place)
+    return result.to_simpleitk() if found.images and is_simpleitk(found.images[0]) else result.to_nibabel()

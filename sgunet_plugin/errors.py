@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+TOO_LITTLE_MEMORY = "there is too little memory; close other programs, allow this one more, or crop the scan"
+
 
 class InputError(ValueError):
     """Something that the user gave us cannot be used. The message is one line: the cause and the remedy."""
@@ -19,6 +21,8 @@ def blaming(source: object) -> Iterator[None]:
         if str(error).startswith(f"{source}: "):
             raise
         raise InputError(f"{source}: {error}") from None
+    except MemoryError:
+        raise InputError(f"{source}: {TOO_LITTLE_MEMORY}") from None
 
 
 @contextmanager
@@ -38,7 +42,9 @@ def one_line(error: BaseException) -> str | None:
     # MONAI wraps whatever a config or a transform raises.
     while cause is not None and not isinstance(cause, InputError | OSError | MemoryError):
         cause = cause.__cause__
-    return None if cause is None else "error: " + (" ".join(str(cause).split()) or "out of memory")
+    if cause is None:
+        return None
+    return "error: " + (TOO_LITTLE_MEMORY if isinstance(cause, MemoryError) else " ".join(str(cause).split()))
 
 
 @contextmanager

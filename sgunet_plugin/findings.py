@@ -1,5 +1,6 @@
 """A typed warning about a scan or its mask. Scripts match on the codes, so a code never changes its meaning."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -14,6 +15,7 @@ class Code(StrEnum):
 
     # About what was written:
     REGRIDDED = auto()
+    SET_ASIDE = auto()
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,11 @@ class Finding:
     code: Code
     sentence: str
     organs: tuple[str, ...] = ()
+
+
+def codes(findings: Iterable[Finding]) -> str:
+    return " ".join(dict.fromkeys(finding.code for finding in findings))
+
+
+def sentences(findings: Iterable[Finding]) -> str:
+    return ". ".join(finding.sentence for finding in findings)

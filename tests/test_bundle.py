@@ -122,7 +122,7 @@ def test_a_finished_bundle_runs_another_model_with_that_models_own_network(finis
     options = {"dataset_dir": str(scan), "output_dir": str(tmp_path), "model": str(phantom_model)}
     for _ in range(2):  # its own mask may be replaced
         monai.bundle.run("inference", config_file=str(finished / "configs" / "inference.json"), **options)
-    expected = Model(phantom_model).segment([read_volume(scan)]).voxels
+    expected = Model(phantom_model).run([read_volume(scan)]).mask.voxels
     assert np.mean(read_mask(tmp_path / "scan.nii.gz").voxels != expected) < 1e-5
 
 
@@ -140,7 +140,7 @@ def test_export_gives_the_runs_own_model(finished, tmp_path, source):
     again, first = Model(tmp_path / "again.onnx"), Model(finished)
     scan = make_phantom(77, GRID)[0]
     assert again.spec == first.spec
-    assert np.array_equal(again.segment([scan]).voxels, first.segment([scan]).voxels)
+    assert np.array_equal(again.run([scan]).mask.voxels, first.run([scan]).mask.voxels)
 
 
 def test_export_runs_no_code_from_a_checkpoint(finished, tmp_path):

@@ -30,7 +30,7 @@ SCANS = [make_phantom(seed)[0] for seed in range(4)]
 @pytest.fixture(scope="module")
 def masks(phantom_model):
     model = Model(phantom_model, 1)
-    return [model.segment([scan]).voxels for scan in SCANS]
+    return [model.run([scan]).mask.voxels for scan in SCANS]
 
 
 @pytest.fixture

@@ -7,24 +7,28 @@ from sgunet_plugin.cohort.receipts import Case
 from sgunet_plugin.cohort.run import segment_cohort
 from sgunet_plugin.cohort.unusual import review
 from sgunet_plugin.datasets.phantoms import make_phantom
-from sgunet_plugin.evaluation.volumes import OrganMeasurement
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.io import write_volume
+from sgunet_plugin.reports.measurements import OrganMeasurement
 
 MARKUP = '<img src=x onerror="document.title=1">&amp;'
 
 
-def case(name, liver_ml, cut_off=False, modality="CT", warnings=()):
+def case(name, liver_ml, cut_off=False, modality="CT", findings=()):
     organs = [OrganMeasurement(1, "liver", liver_ml, None, cut_off), OrganMeasurement(2, "spleen", 200)]
     organs.append(OrganMeasurement(3, "tumour"))
-    return Case(name=name, source="", modality=modality, mask="", mask_digest="", organs=organs, warnings=[*warnings])
+    return Case(name=name, source="", modality=modality, mask="", mask_digest="", organs=organs, findings=[*findings])
 
 
 def test_missing_and_odd_organs_come_first_but_a_cut_off_one_may_be_small():
     cases = [case(f"usual{index}", 1400 + 40 * index) for index in range(8)]
     cases += [case("cut", 300, True), case("cut but huge", 4000, True), case("small", 700), case("absent", 0)]
-    cases += [case("gap", 1500, warnings=["slices may be missing"]), case("other modality", 500, modality="MR")]
+    cases += [
+        case("gap", 1500, findings=[Finding(Code.SLICE_GAP, "slices may be missing")]),
+        case("other modality", 500, modality="MR"),
+    ]
     reviews = review(cases)
-    unusual = [(one.case.name, one.findings[0].remark) for one in reviews if one.is_unusual]
+    unusual = [(one.case.name, one.judgements[0].remark) for one in reviews if one.is_unusual]
     assert unusual == [
         ("absent", "not found"),
         ("cut but huge", "2.6× the median"),

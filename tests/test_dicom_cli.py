@@ -17,8 +17,9 @@ from sgunet_plugin import InputError, segment
 from sgunet_plugin.datasets.phantoms import make_phantom
 from sgunet_plugin.imaging.io import read_mask, write_volume
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.scans import find_scan
+from sgunet_plugin.inference.segmenter import Segmenter
 from sgunet_plugin.inference.shipped import SHIPPED
-from sgunet_plugin.jobs.scans import find_scan
 
 SCAN, TRUTH = make_phantom(5)
 needs_shipped_models = pytest.mark.skipif(not all(p.exists() for p in SHIPPED.values()), reason="no shipped models")
@@ -31,7 +32,7 @@ def model(phantom_model):
 
 @pytest.fixture(scope="module")
 def expected(model):
-    mask = model.segment([SCAN]).voxels
+    mask = model.run([SCAN]).mask.voxels
     assert (mask == TRUTH.voxels)[TRUTH.voxels > 0].mean() > 0.8
     return mask
 
@@ -176,22 +177,25 @@ def test_a_published_study_with_blank_uids_gets_its_published_liver(sgunet, as_p
 
 @pytest.mark.parametrize("name", ["scan.nii.gz", "scan.nrrd", "study"])
 def test_the_voxels_are_let_go_before_the_network_runs(phantom_model, study, tmp_path, name):
-    class Watched(Model):
-        def prepare(self, scans):
-            self.watched = weakref.ref(scans[0].voxels)
-            return super().prepare(scans)
+    watched, held = [], []
 
-        def finish(self, prepared):
-            self.held = self.watched() is not None
-            return super().finish(prepared)
+    class Watched(Segmenter):
+        def prepare(self, scans, keep_scan):
+            watched.append(weakref.ref(scans[0].voxels))
+            return super().prepare(scans, keep_scan)
+
+        def predict(self, image):
+            held.append(watched[-1]() is not None)
+            return super().predict(image)
+
+    class WatchedModel(Model):
+        segmenter = property(lambda self: Watched(self.spec, self.logits))
 
     if name != "study":
         write_volume(SCAN, tmp_path / name)
-    model = Watched(phantom_model, 1)
-    segment(tmp_path / name, model)
-    assert not model.held
-    segment(tmp_path / name, model, volumes=tmp_path / "x.csv")
-    assert model.held
+    segment(tmp_path / name, WatchedModel(phantom_model, 1))
+    segment(tmp_path / name, WatchedModel(phantom_model, 1), volumes=tmp_path / "x.csv")
+    assert held == [False, True]
 
 
 def test_a_nifti_run_loads_nothing_for_dicom_cohorts_or_pictures(phantom_model, tmp_path):

@@ -60,7 +60,7 @@ def test_model_metadata(phantom_model, tmp_path, entry):
         stored.value = json.dumps(damaged(original, seeded))
         onnx.save(model, tmp_path / "model.onnx")
         if entry == "sgunet":
-            assert Model(tmp_path / "model.onnx", threads=1).segment([scan]).voxels.shape == GRID.shape
+            assert Model(tmp_path / "model.onnx", threads=1).run([scan]).mask.voxels.shape == GRID.shape
         else:
             read_trained(tmp_path / "model.onnx").build()
 

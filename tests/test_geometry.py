@@ -124,10 +124,10 @@ def test_an_organ_is_unsure_if_too_much_of_it_barely_wins_unless_it_is_a_tip():
 
 def test_a_labels_bias_moves_its_outline(phantom_model):
     model, scan = Model(phantom_model), make_phantom(5)[0]
-    plain = np.bincount(model.segment([scan]).voxels.ravel())
+    plain = np.bincount(model.run([scan]).mask.voxels.ravel())
     liver, *others = model.spec.labels
     model.spec = msgspec.structs.replace(model.spec, labels=(msgspec.structs.replace(liver, bias=2.0), *others))
-    assert 1.01 * plain[1] < np.count_nonzero(model.segment([scan]).voxels == 1) < 1.5 * plain[1]
+    assert 1.01 * plain[1] < np.count_nonzero(model.run([scan]).mask.voxels == 1) < 1.5 * plain[1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Imports point one way, and only what trains imports torch."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 #: A part may import those after it.
 LAYERS = [
-    *("cli", "deploy", "nnunet_trainers", "cohort", "api", "jobs", "workflow", "training"),
-    *("datasets", "evaluation", "inference", "nn", "imaging"),
+    *("cli", "deploy", "nnunet_trainers", "cohort", "api", "workflow", "training"),
+    *("datasets", "evaluation", "inference", "reports", "nn", "imaging"),
     *("progress", "startup", "threads", "files", "findings", "errors"),
 ]
 TRAINING_PARTS = {"nnunet_trainers", "workflow", "training", "nn"}
@@ -17,11 +18,11 @@ TRAINING_LIBRARIES = {"torch", "monai", "ignite", "nnunetv2", "onnx"}
 
 
 def imports(part):
-    """The parts of ours, and the libraries, that a part imports anywhere, even inside functions."""
+    """The parts of ours, and the libraries, that a part imports anywhere, even inside functions, when it runs."""
     base = ROOT / part if part == "nnunet_trainers" else ROOT / "sgunet_plugin" / part
     names = set()
     for path in base.rglob("*.py") if base.is_dir() else [base.with_suffix(".py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(re.sub(r"if TYPE_CHECKING:\n(    .*\n|\n)+", "", path.read_text()))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
     own = {name.removeprefix("sgunet_plugin.") for name in names if not name.startswith("monai.deploy")}

@@ -74,7 +74,7 @@ def test_the_recipe_is_nnunets_in_any_voxel_order(scheme, own, target, transpose
     mask = convert_predicted_logits_to_segmentation_with_correct_shape(
         logits.copy(), plans, configuration, plans.get_label_manager(dataset), properties, num_threads_torch=1
     )
-    found, _ = postprocess(margins, placement, spec)
+    found, *_ = postprocess(margins, placement, spec)
     assert np.mean(found != reordered(Volume(mask, scan.grid), order).voxels) < 1e-4
 
 
@@ -100,5 +100,5 @@ def test_slices_with_uneven_gaps_stay_where_they_are():
     image, placement = preprocess([scan], spec)
     assert np.abs(image - preprocess([make_phantom(0, regular, noise_hu=0)[0]], spec)[0]).mean() < 0.02
     kidneys = np.abs(image * 40 + 90 - 170) < 10
-    found, _ = postprocess(np.concatenate([kidneys, 0 * kidneys], dtype=np.float32) - 0.5, placement, spec)
+    found, *_ = postprocess(np.concatenate([kidneys, 0 * kidneys], dtype=np.float32) - 0.5, placement, spec)
     assert found[np.isin(truth.voxels, (2, 3))].mean() > 0.75

@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 from voxel_orders import ORDERS, reordered
 
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom, phantom_grid
-from sgunet_plugin.evaluation.preview import BORDER, FONT_SIZE, LEGEND_CELL, PANEL_PIXELS, TEXT, draw_preview
 from sgunet_plugin.imaging.organs import colour
 from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.reports.preview import BORDER, FONT_SIZE, LEGEND_CELL, PANEL_PIXELS, TEXT, draw_preview
 
 SCAN, MASK = make_phantom()
 LEGEND_HEIGHT = LEGEND_CELL[1] + BORDER // 2

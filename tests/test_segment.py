@@ -37,7 +37,7 @@ def model(phantom_model):
 
 @pytest.fixture(scope="module")
 def clean(model):
-    return model.segment([SCAN]).voxels
+    return model.run([SCAN]).mask.voxels
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_the_command_segments_without_torch_and_names_the_organs(phantom_model, 
 
 def test_all_48_voxel_orders_give_the_same_organs(model, clean):
     for order in ORDERS:
-        mask = model.segment([reordered(SCAN, order)])
+        mask = model.run([reordered(SCAN, order)]).mask
         assert np.array_equal(mask.voxels, reordered(replace(SCAN, voxels=clean), order).voxels), order
 
 
@@ -99,19 +99,19 @@ def test_an_oblique_scan_gives_the_same_organs_in_patient_space(segment, axis, d
 @pytest.mark.parametrize(("shape", "spacing"), [((301, 53, 97), (0.5, 4.3, 3.1)), ((17, 131, 67), (10, 1.7, 4.6))])
 def test_any_spacing_gives_true_volumes(model, shape, spacing):
     scan, _ = make_phantom(UNSEEN, phantom_grid(shape, spacing))
-    found = np.bincount(model.segment([scan]).voxels.ravel())[1:] * scan.grid.voxel_ml
+    found = np.bincount(model.run([scan]).mask.voxels.ravel())[1:] * scan.grid.voxel_ml
     np.testing.assert_allclose(found, np.bincount(TRUTH.voxels.ravel())[1:] * GRID.voxel_ml, rtol=0.1)
 
 
 @pytest.mark.parametrize("removed", [2, 4])
 def test_a_removed_organ_gets_no_label(model, removed):
     without = np.where(TRUTH.voxels == removed, 30, SCAN.voxels)
-    assert set(np.unique(model.segment([replace(SCAN, voxels=without)]).voxels)) == {0, *NAMES} - {removed}
+    assert set(np.unique(model.run([replace(SCAN, voxels=without)]).mask.voxels)) == {0, *NAMES} - {removed}
 
 
 def test_the_first_and_last_slices_are_segmented(model):
     scan, truth = make_phantom(UNSEEN, phantom_grid((13, 67, 85), (5.3, 3.5, 3.7)))
-    mask = model.segment([scan]).voxels
+    mask = model.run([scan]).mask.voxels
     for index in (0, -1):
         assert np.count_nonzero(mask[index]) == pytest.approx(np.count_nonzero(truth.voxels[index]), rel=0.2)
 

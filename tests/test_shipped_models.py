@@ -49,21 +49,21 @@ def test_a_removed_kidney_or_spleen_gets_no_label_and_the_others_keep_theirs(rea
     for case in select(real_data / dataset, 0, list(ORGANS.values())).validation:
         (scan,), truth = read_case(case)
         for variation, (vary, absent) in REMOVALS.items():
-            found = set(np.unique(model.segment([vary(scan, truth)[0]]).voxels)) & set(ORGANS)
+            found = set(np.unique(model.run([vary(scan, truth)[0]]).mask.voxels)) & set(ORGANS)
             assert found == set(ORGANS) - set(absent), (case["name"], variation)
 
 
 def test_the_mr_model_refuses_a_ct_without_its_intercept():
     scan = make_phantom(5)[0]
     with pytest.raises(InputError, match="subtract 1024"):
-        Model("mr").segment([Volume(scan.values() + 1024, scan.grid)])
+        Model("mr").run([Volume(scan.values() + 1024, scan.grid)])
 
 
 @pytest.mark.parametrize("name", SHIPPED)
 @pytest.mark.parametrize("shape", [(40, 10, 85), (40, 67, 10)], ids=["coronal", "sagittal"])
 def test_a_slab_too_thin_to_recognise_organs_in_is_refused(name, shape):
     with pytest.raises(InputError, match="only 40 mm across"):
-        Model(name).segment([make_phantom(5, phantom_grid(shape, (4, 4, 4)))[0]])
+        Model(name).run([make_phantom(5, phantom_grid(shape, (4, 4, 4)))[0]])
 
 
 def test_every_call_in_a_loop_gets_its_warning(tmp_path):
@@ -84,8 +84,8 @@ def test_a_seg_and_a_table_carry_the_warning(sgunet, tmp_path):
 @pytest.mark.full
 def test_a_sagittal_slab_of_60_mm_keeps_most_of_its_liver(as_published):
     model, scan = Model("ct"), read_volume(as_published / "totalsegmentator" / "example_ct.nii.gz")
-    expected, voxels = model.segment([scan]).voxels[..., 73:93] == 1, scan.values()[..., 73:93]
-    found = model.segment([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).voxels == 1
+    expected, voxels = model.run([scan]).mask.voxels[..., 73:93] == 1, scan.values()[..., 73:93]
+    found = model.run([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).mask.voxels == 1
     assert 2 * (found & expected).sum() / (found.sum() + expected.sum()) > 0.85
 
 
@@ -94,7 +94,7 @@ def test_heart_and_lungs_get_no_organ(real_data):
     model = Model("ct")
     for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
         (scan,), truth = read_case(case)
-        assert not model.segment([upper_chest(scan, truth)[0]]).voxels.any(), case["name"]
+        assert not model.run([upper_chest(scan, truth)[0]]).mask.voxels.any(), case["name"]
 
 
 @pytest.mark.full
@@ -126,7 +126,7 @@ def test_a_thin_slab_keeps_the_kidneys_that_it_cuts(real_data):
         top = np.flatnonzero((truth.voxels == 3).any(axis=(1, 2)))[-1]
         slab = slice(top - 11, top + 9)
         voxels = scan.values(slab)
-        found = model.segment([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).voxels == 3
+        found = model.run([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).mask.voxels == 3
         assert (found & (truth.voxels[slab] == 3)).sum() > 0.5 * (truth.voxels[slab] == 3).sum(), case["name"]
 
 
@@ -134,7 +134,7 @@ def test_a_thin_slab_keeps_the_kidneys_that_it_cuts(real_data):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_hips_limbs_and_a_head_get_no_organ(real_data, name):
     model, paths = Model(name), real_data.glob(f"no_abdomen/{name}_*")
-    found = {path.name: model.segment([read_volume(path)]).voxels.any() for path in paths}
+    found = {path.name: model.run([read_volume(path)]).mask.voxels.any() for path in paths}
     assert set(found.values()) == {False}, found
 
 
@@ -144,4 +144,4 @@ def test_each_model_refuses_the_other_modality(real_data, name, dataset, other):
     model = Model(name)
     for path in real_data.glob(f"{dataset}/imagesTr/*"):
         with pytest.raises(InputError, match=f"--model {other}"):
-            model.segment([read_volume(path)])
+            model.run([read_volume(path)])

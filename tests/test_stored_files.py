@@ -35,7 +35,7 @@ def resume(checkpoint, **changes):
 
 
 def liver_dice(model):
-    found = Model(model).segment([read_volume(FIXTURES / "phantoms/imagesTr/phantom_00_0000.nii.gz")]).voxels == 1
+    found = Model(model).run([read_volume(FIXTURES / "phantoms/imagesTr/phantom_00_0000.nii.gz")]).mask.voxels == 1
     true = read_mask(FIXTURES / "phantoms/labelsTr/phantom_00.nii.gz").voxels == 1
     return 2 * (found & true).sum() / (found.sum() + true.sum())
 

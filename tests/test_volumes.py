@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from voxel_orders import ORDERS, reordered
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
-from sgunet_plugin.evaluation.volumes import OrganMeasurement, measure_organs, write_volumes
 from sgunet_plugin.imaging.itk import to_simpleitk
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.reports.measurements import OrganMeasurement, measure_organs
+from sgunet_plugin.reports.table import write_volumes
 
 SCAN, MASK = make_phantom()
 
@@ -67,6 +68,6 @@ def test_the_table_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
     write_volumes(cases, tmp_path / "volumes.csv")
     with (tmp_path / "volumes.csv").open(encoding="utf-8", newline="") as file:
         header, *rows, last = csv.reader(file)
-    assert header == ["case", "label", "organ", "volume_ml", "mean_intensity", "cut_off", "warnings"]
-    assert rows == [[f"'{name}", "1", f"'{name}", "12.346", "-80.5", "True", ""] for name in formulas]
-    assert last == ['é, "b"\nc', "5", "pancreas", "0.0", "", "False", ""]
+    assert header == ["case", "label", "organ", "volume_ml", "mean_intensity", "cut_off", "warnings", "findings"]
+    assert rows == [[f"'{name}", "1", f"'{name}", "12.346", "-80.5", "True", "", ""] for name in formulas]
+    assert last == ['é, "b"\nc', "5", "pancreas", "0.0", "", "False", "", ""]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.jobs.formats import FORMATS
+from sgunet_plugin.reports.formats import FORMATS
 from sgunet_plugin.startup import import_without, keep_freed_memory
 
 EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
@@ -44,9 +44,9 @@ def _is_cohort(source: Path, output: str) -> bool:
 
 def _run_one(options: argparse.Namespace) -> None:
     from sgunet_plugin.imaging.io import volume_suffix
-    from sgunet_plugin.jobs.outputs import Outputs
-    from sgunet_plugin.jobs.scans import find_scan
-    from sgunet_plugin.jobs.single import segment_scan
+    from sgunet_plugin.inference.job import segment_scan
+    from sgunet_plugin.inference.scans import find_scan
+    from sgunet_plugin.reports.outputs import Outputs
 
     if options.shard:
         raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
@@ -58,8 +58,8 @@ def _run_one(options: argparse.Namespace) -> None:
     elif "nii" in f"{suffix} {outputs.mask_format}" or outputs.need_voxels:
         import_without("nibabel", "pydicom")
     scan = find_scan(options.input, options.series)
-    for warning in segment_scan(scan, outputs, options.model, options.threads, options.device).warnings:
-        print(f"warning: {scan.origin}: {warning}", file=sys.stderr)
+    for finding in segment_scan(scan, outputs, options.model, options.threads, options.device).findings:
+        print(f"warning: {scan.origin}: {finding.sentence}", file=sys.stderr)
 
 
 def _run_cohort(options: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.dicom.sources import Source, walk_folders
 from sgunet_plugin.imaging.io import volume_stem, volume_suffix
 from sgunet_plugin.inference.channels import channel_files, first_channel_files
-from sgunet_plugin.jobs.scans import Scan, dicom_name
+from sgunet_plugin.inference.scans import Scan, dicom_name
 
 #: File systems take 255 bytes, and a name still gets a series, a digest and a suffix.
 MAX_NAME_BYTES = 220

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from sgunet_plugin.evaluation.volumes import OrganMeasurement
 from sgunet_plugin.files import write_text
+from sgunet_plugin.findings import Finding
+from sgunet_plugin.reports.measurements import OrganMeasurement
 
 STATE_FOLDER, SET_ASIDE_FOLDER = ".sgunet", "set_aside"
 
@@ -23,7 +24,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     mask: str
     mask_digest: str
     organs: list[OrganMeasurement]
-    warnings: list[str]
+    findings: list[Finding] = []
 
 
 class Receipt(msgspec.Struct, kw_only=True):

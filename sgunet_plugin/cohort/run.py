@@ -15,9 +15,9 @@ from sgunet_plugin.cohort.page import write_page
 from sgunet_plugin.cohort.receipts import Receipt
 from sgunet_plugin.cohort.worker import DISK_FULL, Worker
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.evaluation.volumes import write_volumes
 from sgunet_plugin.files import PARTIAL_PREFIX, check_writable
-from sgunet_plugin.jobs.outputs import Outputs
+from sgunet_plugin.reports.outputs import Outputs
+from sgunet_plugin.reports.table import write_volumes
 from sgunet_plugin.threads import checked_threads
 
 TABLE, PAGE = "volumes.csv", "index.html"
@@ -72,7 +72,7 @@ def segment_cohort(
             summary.segmented += len(receipt.cases) - reused
             summary.already_done += reused
             summary.failures += receipt.failures
-            summary.warnings += [f"{case.name}: {warning}" for case in receipt.cases for warning in case.warnings]
+            summary.warnings += [f"{case.name}: {one.sentence}" for case in receipt.cases for one in case.findings]
         if _write_report(entries, worker, table, output / PAGE):
             summary.table, summary.page = table, output / PAGE
     except OSError as error:
@@ -134,7 +134,6 @@ def _write_report(entries: Sequence[Entry], worker: Worker, table: Path, page: P
     cases = [case for receipt in receipts for case in receipt.cases]
     if not cases and not page.exists():
         return False
-    warnings, sources = {case.name: case.warnings for case in cases}, {case.name: case.source for case in cases}
-    write_volumes({case.name: case.organs for case in cases}, table, warnings, sources)
+    write_volumes({case.name: case for case in cases}, table, {case.name: case.source for case in cases})
     write_page(cases, [line for receipt in receipts for line in receipt.failures], worker.receipts, page)
     return True

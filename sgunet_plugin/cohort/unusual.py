@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from sgunet_plugin.cohort.receipts import Case
-from sgunet_plugin.evaluation.volumes import OrganMeasurement
+from sgunet_plugin.reports.measurements import OrganMeasurement
 
 #: Scores are robust standard deviations of the log volume.
 UNUSUAL = 3.0
@@ -18,7 +18,7 @@ LEAST_SIGMA = 0.15
 
 
 @dataclass(frozen=True)
-class Finding:
+class Judgement:
     """`remark` is empty unless the organ is unusual."""
 
     organ: OrganMeasurement
@@ -29,7 +29,7 @@ class Finding:
 @dataclass(frozen=True)
 class Review:
     case: Case
-    findings: list[Finding]
+    judgements: list[Judgement]
 
     @property
     def is_unusual(self) -> bool:
@@ -37,8 +37,8 @@ class Review:
 
     @property
     def scores(self) -> list[float]:
-        """Highest first. A warning, such as a missing slice, counts as unusual."""
-        return sorted([UNUSUAL * bool(self.case.warnings), *(finding.score for finding in self.findings)], reverse=True)
+        """Highest first. A finding, such as a missing slice, counts as unusual."""
+        return sorted([UNUSUAL * bool(self.case.findings), *(one.score for one in self.judgements)], reverse=True)
 
 
 class _Norm:
@@ -51,14 +51,14 @@ class _Norm:
         spread = 0 if self.centre is None else median(abs(log - self.centre) for log in logs)
         self.sigma = max(MAD_TO_SIGMA * spread, LEAST_SIGMA)
 
-    def judge(self, organ: OrganMeasurement, nothing_found: bool) -> Finding:
+    def judge(self, organ: OrganMeasurement, nothing_found: bool) -> Judgement:
         if not organ.volume_ml:
-            return Finding(organ, MISSING, "not found") if self.is_common or nothing_found else Finding(organ)
+            return Judgement(organ, MISSING, "not found") if self.is_common or nothing_found else Judgement(organ)
         if self.centre is None:
-            return Finding(organ)
+            return Judgement(organ)
         excess = math.log(organ.volume_ml) - self.centre
         score = (max(excess, 0) if organ.cut_off else abs(excess)) / self.sigma
-        return Finding(organ, score, f"{math.exp(excess):.2g}× the median" if score >= UNUSUAL else "")
+        return Judgement(organ, score, f"{math.exp(excess):.2g}× the median" if score >= UNUSUAL else "")
 
 
 def review(cases: Sequence[Case]) -> list[Review]:

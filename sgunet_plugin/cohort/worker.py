@@ -11,15 +11,15 @@ from sgunet_plugin import __version__
 from sgunet_plugin.cohort.entries import Entry
 from sgunet_plugin.cohort.receipts import Case, Receipt, Receipts, digest, fingerprint
 from sgunet_plugin.errors import InputError, one_line
-from sgunet_plugin.evaluation.preview import draw_preview
-from sgunet_plugin.evaluation.volumes import measure_organs
 from sgunet_plugin.files import atomic_output, check_output
+from sgunet_plugin.findings import Code, Finding
+from sgunet_plugin.inference.job import run_job
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.scans import Scan
 from sgunet_plugin.inference.shipped import SHIPPED, model_path
-from sgunet_plugin.jobs.formats import FORMATS
-from sgunet_plugin.jobs.outputs import Outputs
-from sgunet_plugin.jobs.scans import Scan
-from sgunet_plugin.jobs.single import run_job
+from sgunet_plugin.reports.formats import FORMATS
+from sgunet_plugin.reports.outputs import Outputs
+from sgunet_plugin.reports.preview import write_preview
 
 JPEG_QUALITY = 70
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -41,7 +41,7 @@ class Worker:
         self.root, self.receipts = root, Receipts(output)
         self._model, self._format, self._series = model, format, series
         self._open, self._lock = cache(partial(Model, threads=threads, device=device)), Lock()
-        files = [model_path(model)] if model else [path for path in SHIPPED.values() if path.exists()]
+        files = [model_path(model)] if model else SHIPPED.values()
         self._settings = " ".join([__version__, format, "chosen" if model else "by modality", *map(digest, files)])
         # Opening a model now stops the run at once if it or the device is unusable.
         self.channels = len(self._opened(model or "ct").spec.channels)
@@ -92,13 +92,11 @@ class Worker:
         check_output(path, scan.files)
         with atomic_output(path) as mask:
             result = run_job(scan, Outputs(mask, self._format), lambda: model, keep_scan=True)
-            assert result.scan
-            with atomic_output(self.receipts.preview(scan.name)) as preview:
-                draw_preview(result.scan, result.mask).save(preview, "JPEG", quality=JPEG_QUALITY, subsampling=0)
-            written, warnings = digest(mask), result.warnings
+            write_preview(result, self.receipts.preview(scan.name), quality=JPEG_QUALITY, subsampling=0)
+            written = digest(mask)
             if path.exists() and digest(path) not in (written, former and former.mask_digest):
-                moved = self.receipts.set_aside(path)
-                warnings = [*warnings, f"an edited or unknown file had its mask's name, and is now {moved}"]
+                sentence = f"an edited or unknown file had its mask's name, and is now {self.receipts.set_aside(path)}"
+                result = result.noting(Finding(Code.SET_ASIDE, sentence))
             source = entry.name if entry.origin == self.root else str(entry.origin.relative_to(self.root))
             case = Case(
                 name=scan.name,
@@ -106,8 +104,8 @@ class Worker:
                 modality=model.spec.modality,
                 mask=path.name,
                 mask_digest=written,
-                organs=measure_organs(result.scan, result.mask),
-                warnings=warnings,
+                organs=result.organs,
+                findings=list(result.findings),
             )
             self.receipts.write(entry.name, Receipt(fingerprint=fingerprint, cases=[*earlier, case]))
         return case

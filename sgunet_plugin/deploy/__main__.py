@@ -37,8 +37,8 @@ def main() -> None:
         source, output = Path(options.input or paths.input), Path(options.output or paths.output)
         app = SegmentationApp(source, output, find_model(options.model or paths.model), options.series)
         app.run()
-    for warning in app.segmenter.warnings:
-        print(f"warning: {source}: {warning}", file=sys.stderr)
+    for finding in app.segmenter.findings:
+        print(f"warning: {source}: {finding.sentence}", file=sys.stderr)
     print(*app.segmenter.written, sep="\n")
 
 

@@ -11,10 +11,11 @@ from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, OperatorSpec
 
 from sgunet_plugin.files import check_writable
+from sgunet_plugin.findings import Finding
 from sgunet_plugin.imaging.dicom.series import choose_series, find_series
-from sgunet_plugin.jobs.outputs import Outputs
-from sgunet_plugin.jobs.scans import Scan
-from sgunet_plugin.jobs.single import segment_scan
+from sgunet_plugin.inference.job import segment_scan
+from sgunet_plugin.inference.scans import Scan
+from sgunet_plugin.reports.outputs import Outputs
 
 NAME = "segmentation"
 
@@ -56,7 +57,7 @@ class SegmentOperator(_Step):
     def __init__(self, fragment: Any, output: Path, model: str | Path | None, name: str) -> None:
         self._output, self._model = output, model
         self.written: list[Path] = []
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
         super().__init__(fragment, name=name)
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -65,7 +66,7 @@ class SegmentOperator(_Step):
     def work(self, op_input: Any, op_output: Any) -> None:
         for scan in op_input.receive("scans"):
             path = self._output / f"{scan.name}.dcm"
-            self.warnings += segment_scan(scan, Outputs(path), self._model).warnings
+            self.findings += segment_scan(scan, Outputs(path), self._model).findings
             self.written.append(path)
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 from scipy.spatial import KDTree
 
-from sgunet_plugin.evaluation.geometry import label_boxes, on_grid, patient_points, slice_voxel_ml
+from sgunet_plugin.imaging.geometry import label_boxes, on_grid, patient_points, slice_voxel_ml
 from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Grid, Volume
 from sgunet_plugin.threads import default_threads, for_each

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.evaluation.geometry import label_boxes
+from sgunet_plugin.imaging.geometry import label_boxes
 from sgunet_plugin.imaging.io import SUFFIXES, list_volumes, volume_stem
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import Volume

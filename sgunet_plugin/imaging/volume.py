@@ -74,8 +74,8 @@ class Volume:
     """Voxels as they were stored; the true value is `voxels * slope + intercept`.
 
     `header` is whatever its reader's format needs to write a mask on exactly this grid.
-    `modality` is DICOM's, where known. `names` are a mask's label names by value, and `warnings` are lines
-    for the user from the model that made it. `findings` are what a reader noticed about a scan.
+    `modality` is DICOM's, where known. `names` are a mask's label names by value.
+    `findings` are what a reader noticed about a scan, and on a mask also what came after.
     """
 
     voxels: np.ndarray
@@ -85,7 +85,6 @@ class Volume:
     header: Any = None
     modality: str | None = None
     names: Mapping[int, str] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
     findings: Sequence[Finding] = ()
 
     def values(self, region: Any = ...) -> np.ndarray:
@@ -99,9 +98,12 @@ class Volume:
     def without_voxels(self) -> "Volume":
         return replace(self, voxels=np.empty((0, 0, 0), self.voxels.dtype))
 
-    def with_labels(self, labels: np.ndarray, names: Mapping[int, str], warnings: Sequence[str] = ()) -> "Volume":
+    def with_labels(self, labels: np.ndarray, names: Mapping[int, str]) -> "Volume":
         """A mask on this scan's grid."""
-        return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names, warnings=warnings)
+        return replace(self, voxels=labels, slope=1.0, intercept=0.0, names=names)
+
+    def noting(self, *findings: Finding) -> "Volume":
+        return replace(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
 
 
 def check_size(size: Sequence[int]) -> tuple[int, ...]:

@@ -11,31 +11,37 @@ from sgunet_plugin.imaging.resampling import Box, bounding_box, slabs
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.intensity import checked_window
 from sgunet_plugin.inference.nnunet_placement import NnunetPlacement
+from sgunet_plugin.inference.placement import Placement
 from sgunet_plugin.inference.spec import ModelSpec, NnunetRecipe, Normalisation
 
 SMALLEST_SPREAD = 1e-8
 
 
-def preprocess_as_nnunet(
-    scans: Sequence[Volume], spec: ModelSpec, recipe: NnunetRecipe, most_voxels: int, threads: int
-) -> tuple[np.ndarray, NnunetPlacement]:
-    windows = [checked_window(scan, channel, spec.modality) for scan, channel in zip(scans, spec.channels, strict=True)]
-    nonzero = _nonzero(scans)
-    box = bounding_box(nonzero)
-    placement = NnunetPlacement(scans[0].grid, box, spec.orientation, spec.spacing, recipe.keep_slices)
-    if math.prod(placement.shape) > most_voxels:
-        raise InputError(f"at the model's spacing it is over the limit of {most_voxels:,} voxels; crop it")
-    body = None
-    if any(rule.scheme == "masked_zscore" for rule in recipe.normalisations):
-        from scipy.ndimage import binary_fill_holes  # slow to import, and few models need it
+class NnunetPreprocessing:
+    zero_is_air = False
 
-        body = binary_fill_holes(nonzero[box])
-    del nonzero
-    images = [
-        placement.to_model(partial(_normalised, scan, rule, window, body, box[1:]), 0, threads)
-        for scan, rule, window in zip(scans, recipe.normalisations, windows, strict=True)
-    ]
-    return (np.stack(images) if len(images) > 1 else images[0][None]), placement
+    def __init__(self, spec: ModelSpec, recipe: NnunetRecipe, most_voxels: int) -> None:
+        self.spec, self.recipe, self.most_voxels = spec, recipe, most_voxels
+        self.labels_overlap = recipe.regions
+
+    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
+        spec, rules = self.spec, self.recipe.normalisations
+        windows = [checked_window(scan, own, spec.modality) for scan, own in zip(scans, spec.channels, strict=True)]
+        nonzero = _nonzero(scans)
+        box = bounding_box(nonzero)
+        placement = NnunetPlacement(scans[0].grid, box, spec.orientation, spec.spacing, self.recipe.keep_slices)
+        if math.prod(placement.shape) > self.most_voxels:
+            raise InputError(f"at the model's spacing it is over the limit of {self.most_voxels:,} voxels; crop it")
+        body = None
+        if any(rule.scheme == "masked_zscore" for rule in rules):
+            from scipy.ndimage import binary_fill_holes  # slow to import, and few models need it
+
+            body = binary_fill_holes(nonzero[box])
+        del nonzero
+        return [
+            placement.to_model(partial(_normalised, scan, rule, window, body, box[1:]), 0, threads)
+            for scan, rule, window in zip(scans, rules, windows, strict=True)
+        ], placement
 
 
 def _nonzero(scans: Sequence[Volume]) -> np.ndarray:

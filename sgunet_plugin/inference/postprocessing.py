@@ -7,8 +7,11 @@ from itertools import starmap
 import cc3d
 import numpy as np
 
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.resampling import Box, bounding_box, resample, slabs, span
 from sgunet_plugin.inference.placement import Placement
+from sgunet_plugin.inference.preprocessing import preprocessing_of
+from sgunet_plugin.inference.scores import Scores
 from sgunet_plugin.inference.spec import Label, ModelSpec
 from sgunet_plugin.threads import for_each
 
@@ -21,25 +24,26 @@ SURE_MARGIN = 2.0
 
 def postprocess(
     margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1
-) -> tuple[np.ndarray, list[str]]:
-    """The label of each of the scan's voxels, and any warning about them. `margins` is used up."""
+) -> tuple[np.ndarray, Scores, list[Finding]]:
+    """The label of each of the scan's voxels, the scores behind them, and any findings. It changes `margins`."""
     margins, weights = placement.to_scan(margins, spec.tiling.stride)
     for margin, label in zip(margins, spec.labels, strict=True):
         if label.bias:
             margin += label.bias
     voxel_ml = placement.voxel_ml * math.prod(spec.tiling.stride)
     drop_pieces(margins, spec.labels, voxel_ml)
-    last_wins = spec.nnunet is not None and spec.nnunet.regions
-    mask = paint(margins, weights, [label.value for label in spec.labels], threads, last_wins)
-    return mask, _warnings(margins, spec, voxel_ml)
+    scores = Scores(margins, weights, preprocessing_of(spec).labels_overlap)
+    mask = paint(margins, weights, [label.value for label in spec.labels], threads, scores.overlap)
+    return mask, scores, _findings(margins, spec, voxel_ml)
 
 
-def _warnings(margins: np.ndarray, spec: ModelSpec, voxel_ml: float) -> list[str]:
+def _findings(margins: np.ndarray, spec: ModelSpec, voxel_ml: float) -> list[Finding]:
     advice = f"check that this is an unaltered {spec.modality} scan"
-    if unsure := ", ".join(unsure_labels(margins, spec.labels, voxel_ml)):
-        return [f"the model is unsure of the {unsure}, which may well be wrong; look at the mask, and {advice}"]
+    if unsure := tuple(unsure_labels(margins, spec.labels, voxel_ml)):
+        sentence = f"the model is unsure of the {', '.join(unsure)}, which may well be wrong; look at the mask"
+        return [Finding(Code.LOW_QUALITY, f"{sentence}, and {advice}", unsure)]
     if not any(margin.max() > 0 for margin in margins):
-        return [f"the model found no organ; if the scan shows one, {advice}"]
+        return [Finding(Code.NOTHING_FOUND, f"the model found no organ; if the scan shows one, {advice}")]
     return []
 
 

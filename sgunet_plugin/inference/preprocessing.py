@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -20,6 +21,47 @@ NARROWEST_RATIO = 6
 THINNEST_SLAB_RATIO = 5
 THICKEST_SLICE_MM = 20
 MAX_MODEL_VOXELS = 400_000_000
+
+
+class Preprocessing(Protocol):
+    """All that differs between our models and those exported from nnU-Net."""
+
+    #: Then the network can skip what is zero, and zero is no fit padding for a body that goes on.
+    zero_is_air: bool
+    #: Then the last label to beat the background wins, not the best.
+    labels_overlap: bool
+
+    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
+        """One image for each channel."""
+
+
+class WindowPreprocessing:
+    """Each channel's window becomes 0–1."""
+
+    zero_is_air, labels_overlap = True, False
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
+        placement = Placement(scans[0].grid, self.spec.orientation, self.spec.spacing)
+        images = []
+        for scan, channel in zip(scans, self.spec.channels, strict=True):
+            low, high = window = checked_window(scan, channel, self.spec.modality)
+            read = partial(clipped, scan, window=window, floor=clipped_floor(scan, channel))
+            image = placement.to_model(read, low, threads)
+            image -= low
+            image /= high - low
+            images.append(image)
+        return images, placement
+
+
+def preprocessing_of(spec: ModelSpec) -> Preprocessing:
+    if spec.nnunet is None:
+        return WindowPreprocessing(spec)
+    from sgunet_plugin.inference.nnunet_preprocessing import NnunetPreprocessing
+
+    return NnunetPreprocessing(spec, spec.nnunet, MAX_MODEL_VOXELS)
 
 
 def scan_width(grid: Grid) -> float:
@@ -54,22 +96,7 @@ def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
 
 
 def preprocess(scans: Sequence[Volume], spec: ModelSpec, threads: int = 1) -> tuple[np.ndarray, Placement]:
-    """A (channels, *space) image, and the way back to the scan's grid.
-
-    The image is in 0–1, where 0 is air, unless the model follows nnU-Net's recipe.
-    """
+    """A (channels, *space) image, and the way back to the scan's grid."""
     check_geometry(scans, spec)
-    if spec.nnunet:
-        from sgunet_plugin.inference.nnunet_preprocessing import preprocess_as_nnunet
-
-        return preprocess_as_nnunet(scans, spec, spec.nnunet, MAX_MODEL_VOXELS, threads)
-    placement = Placement(scans[0].grid, spec.orientation, spec.spacing)
-    images = []
-    for scan, channel in zip(scans, spec.channels, strict=True):
-        low, high = window = checked_window(scan, channel, spec.modality)
-        read = partial(clipped, scan, window=window, floor=clipped_floor(scan, channel))
-        image = placement.to_model(read, low, threads)
-        image -= low
-        image /= high - low
-        images.append(image)
+    images, placement = preprocessing_of(spec).to_model(scans, threads)
     return (np.stack(images) if len(images) > 1 else images[0][None]), placement

@@ -9,7 +9,8 @@ import numpy as np
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.resampling import span
-from sgunet_plugin.inference.spec import ModelSpec
+from sgunet_plugin.inference.preprocessing import preprocessing_of
+from sgunet_plugin.inference.spec import ModelSpec, Tiling
 
 Network = Callable[[np.ndarray], np.ndarray]
 GAUSSIAN_SIGMA = 1 / 8  # of a tile's side
@@ -50,11 +51,12 @@ def _margins(image: np.ndarray, spec: ModelSpec, network: Network) -> np.ndarray
     stride = spec.tiling.stride
     shape = [math.ceil(length / step) for length, step in zip(image.shape[1:], stride, strict=True)]
     margins = np.full((len(spec.labels), *shape), AIR_MARGIN, np.float32)
-    body = [slice(0, length) for length in image.shape[2:]] if spec.nnunet else _body(image, stride[1:])
+    zero_is_air = preprocessing_of(spec).zero_is_air
+    body = _body(image, stride[1:]) if zero_is_air else [slice(0, length) for length in image.shape[2:]]
     coarse = [
         slice(side.start // step, math.ceil(side.stop / step)) for side, step in zip(body, stride[1:], strict=True)
     ]
-    _blend_tiles(image[..., body[0], body[1]], spec, network, margins[..., coarse[0], coarse[1]])
+    _blend_tiles(image[..., body[0], body[1]], spec.tiling, network, margins[..., coarse[0], coarse[1]], zero_is_air)
     return margins
 
 
@@ -68,14 +70,13 @@ def _body(image: np.ndarray, stride: Sequence[int]) -> list[slice]:
     ]
 
 
-def _blend_tiles(image: np.ndarray, spec: ModelSpec, network: Network, margins: np.ndarray) -> None:
-    tiling = spec.tiling
+def _blend_tiles(image: np.ndarray, tiling: Tiling, network: Network, margins: np.ndarray, zero_is_air: bool) -> None:
     axes = list(map(_windows, image.shape[1:], tiling.size, tiling.step, tiling.divisor, tiling.stride))
     margins[:] = 0
     for tile in itertools.product(*axes):
         sources, paddings, targets, crops, weights = zip(*tile, strict=True)
         block = image[(slice(None), *sources)]
-        if spec.nnunet is None and any(paddings[0]):
+        if zero_is_air and any(paddings[0]):
             # The body goes on beyond a thin slab. Air there would look like its end, where organs are not.
             block = np.pad(block, [(0, 0), paddings[0], (0, 0), (0, 0)], "edge")
             paddings = ((0, 0), *paddings[1:])

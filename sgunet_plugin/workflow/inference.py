@@ -107,9 +107,9 @@ class ToMaskd(Transform):
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         margins = item["pred"].reshape(item["pred"].shape[-4:]).numpy()
-        mask, warnings = postprocess(margins, item["placement"], self.spec, default_threads())
-        for warning in warnings:
-            logger.warning("warning: %s: %s", item["path"], warning)
+        mask, _, findings = postprocess(margins, item["placement"], self.spec, default_threads())
+        for finding in findings:
+            logger.warning("warning: %s: %s", item["path"], finding.sentence)
         return {**item, "pred": mask}
 
 

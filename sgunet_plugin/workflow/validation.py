@@ -54,7 +54,7 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
         image, placement = preprocess(scans, model.spec, model.threads)
         margins = predict_margins(image, model.spec, model.logits)
         for share, spec in specs.items():
-            mask, _ = postprocess(margins.copy(), placement, spec, model.threads)
+            mask, *_ = postprocess(margins.copy(), placement, spec, model.threads)
             for output, (value, name) in enumerate(names.items(), 1):
                 dice[name, share].append(_dice(mask == value, truth.voxels == output))
     chosen = dict.fromkeys(names.values(), CANDIDATE_SHARES[0])
@@ -80,7 +80,7 @@ def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], f
     for case in tqdm(cases, "Scoring", leave=False, disable=None):
         with blaming(f"case {case['name']}"):
             scans, truth = read_case(case)
-            scores[case["name"]] = score_case(model.segment(scans), truth, pairs)
+            scores[case["name"]] = score_case(model.segmenter.run(scans).mask, truth, pairs)
     report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
     write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
     logger.info("Scores on the original grids:\n%s", format_table(report, names))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
@@ -17,6 +18,9 @@ from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.read import DicomHeader
 from sgunet_plugin.imaging.organs import Code
 from sgunet_plugin.imaging.volume import Volume
+
+if TYPE_CHECKING:
+    from sgunet_plugin.inference.result import Result
 
 PRODUCT = "SGU-Net"
 SERIES_NUMBER = 900
@@ -68,6 +72,10 @@ def check_references(scan: Volume, rtstruct: bool = False) -> None:
         raise InputError(f"{kind} cannot refer to slices that share a SOPInstanceUID; {remedy}")
 
 
+def mask_of(result: "Result | Volume") -> Volume:
+    return result if isinstance(result, Volume) else result.mask
+
+
 def slices_of(mask: Volume, rtstruct: bool = False) -> list[Slice]:
     """The source slice under each slice of the mask."""
     check_references(mask, rtstruct)
@@ -116,7 +124,7 @@ def new_instance(mask: Volume) -> Dataset:
         **dict.fromkeys(REQUIRED),
         SeriesInstanceUID=uid.generate_uid(None),
         SeriesNumber=SERIES_NUMBER,
-        SeriesDescription=f"{PRODUCT} segmentation" + (": model unsure, check it" if mask.warnings else ""),
+        SeriesDescription=f"{PRODUCT} segmentation" + (": model unsure, check it" if mask.findings else ""),
         SeriesDate=f"{now:%Y%m%d}",
         SeriesTime=f"{now:%H%M%S}",
         SOPInstanceUID=uid.generate_uid(None),

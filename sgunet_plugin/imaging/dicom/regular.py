@@ -4,10 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.volume import Grid, Volume, check_size
 
 #: One very narrow gap must not multiply the size of the mask without bound.
 MAX_GROWTH = 8
+
+
+def as_label_map(mask: Volume) -> Volume:
+    """The mask as NIfTI, NRRD and MHA can hold it, with a finding if that is not on the scan's slices."""
+    even = on_regular_grid(mask)
+    if even is mask:
+        return mask
+    sentence = (
+        f"its {len(mask.voxels)} slices have uneven gaps, so the mask is on a regular grid of {len(even.voxels)} "
+        f"slices, {even.grid.spacing[0]:.3g} mm apart; a DICOM SEG (.dcm) keeps the scan's own"
+    )
+    return even.noting(Finding(Code.REGRIDDED, sentence))
 
 
 def on_regular_grid(mask: Volume) -> Volume:

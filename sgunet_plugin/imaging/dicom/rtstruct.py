@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydicom import Dataset, uid
@@ -16,13 +17,17 @@ from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
+if TYPE_CHECKING:
+    from sgunet_plugin.inference.result import Result
+
 #: The class by which planning systems expect the study to be named, though the standard has retired it.
 STUDY_SOP_CLASS = "1.2.840.10008.3.1.2.3.1"
 CONTOUR_DATA = Tag("ContourData")
 
 
-def write_rtstruct(mask: Volume, path: Path) -> None:
+def write_rtstruct(result: "Result | Volume", path: Path) -> None:
     """Each ROI's number is its label value. Absent organs are left out, unless all are: a set needs an ROI."""
+    mask = derived.mask_of(result)
     slices = derived.slices_of(mask, rtstruct=True)
     contours: dict[int, list[Dataset]] = defaultdict(list)
     for image, plane, values in zip(slices, mask.voxels, derived.labels_by_slice(mask), strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import highdicom
 import numpy as np
@@ -19,13 +20,17 @@ from sgunet_plugin.imaging.dicom.stacks import depths
 from sgunet_plugin.imaging.organs import coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
+if TYPE_CHECKING:
+    from sgunet_plugin.inference.result import Result
+
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 LOSSY = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
 _freeze_once = cache(gc.freeze)
 
 
-def write_seg(mask: Volume, path: Path) -> None:
+def write_seg(result: "Result | Volume", path: Path) -> None:
     """Segments are numbered from 1 in the order of their label values. An absent organ's segment has no voxels."""
+    mask = derived.mask_of(result)
     slices = derived.slices_of(mask)
     labels = derived.labels_by_slice(mask)
     names = derived.label_names(mask, set().union(*labels))

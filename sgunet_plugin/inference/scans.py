@@ -1,5 +1,6 @@
 """One scan that has been found but not yet read."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,19 @@ class Scan:
         return (channel_files(self.files[0], channels) if alone else self.images)[1:]
 
 
+def as_scan(scan: Any, series: int | str | None = None) -> Scan:
+    """Whatever the Python interface takes for a scan."""
+    if isinstance(scan, str | os.PathLike):
+        return find_scan(Path(scan), None if series is None else str(series))
+    given = scan if isinstance(scan, list | tuple) else [scan]
+    images = [Path(image) if isinstance(image, str | os.PathLike) else image for image in given]
+    if not images:
+        raise InputError("the list of images is empty; give one for each of the model's channels")
+    if isinstance(images[0], Path):
+        return Scan(volume_stem(images[0]), images[0], images)
+    return Scan("image", "the image", images)
+
+
 def find_scan(path: Path, series: str | None = None) -> Scan:
     """The one scan in a volume file, or in a DICOM file, folder or zip, where `series` chooses among several."""
     if volume_suffix(path) and not path.is_dir():
@@ -86,6 +100,8 @@ def dicom_name(path: Path) -> str:
 
 
 def read_image(image: Any) -> Volume:
+    if isinstance(image, Volume):
+        return image
     if isinstance(image, Path):
         return read_volume(image)
     if is_simpleitk(image):

@@ -3,12 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.files import atomic_output, check_output
+from sgunet_plugin.files import check_output
+from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.volume import Volume
-from sgunet_plugin.jobs.formats import FORMATS
+from sgunet_plugin.reports.formats import FORMATS
+
+if TYPE_CHECKING:
+    from sgunet_plugin.inference.result import Result
 
 
 def format_of(path: Path) -> str | None:
@@ -63,43 +68,27 @@ class Outputs:
 
             load_tables()
 
-    def write_mask(self, mask: Volume) -> list[str]:
-        """Returns a warning if the mask had to go on another grid."""
+    def write(self, name: str, result: "Result") -> "Result":
+        """`name` is the table's for the scan. Returns the result with any finding that writing added."""
         if self.mask_format == "seg" and self.mask:
             from sgunet_plugin.imaging.dicom.seg import write_seg
 
-            write_seg(mask, self.mask)
+            write_seg(result, self.mask)
         elif self.mask_format == "rtstruct" and self.mask:
             from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
 
-            write_rtstruct(mask, self.mask)
+            write_rtstruct(result, self.mask)
         elif self.mask:
             with blaming(self.mask):
-                mask, warnings = regular(mask)
-            write_volume(mask, self.mask)
-            return warnings
-        return []
-
-    def write_summaries(self, name: str, scan: Volume, mask: Volume, warnings: list[str]) -> None:
+                label_map = as_label_map(result.mask)
+            write_volume(label_map, self.mask)
+            result = result.noting(*label_map.findings)
         if self.volumes:
-            from sgunet_plugin.evaluation.volumes import measure_organs, write_volumes
+            from sgunet_plugin.reports.table import write_volumes
 
-            write_volumes({name: measure_organs(scan, mask)}, self.volumes, {name: warnings})
+            write_volumes({name: result}, self.volumes)
         if self.preview:
-            from sgunet_plugin.evaluation.preview import draw_preview
+            from sgunet_plugin.reports.preview import write_preview
 
-            with atomic_output(self.preview) as partial:
-                draw_preview(scan, mask).save(partial, "PNG")
-
-
-def regular(mask: Volume) -> tuple[Volume, list[str]]:
-    """The mask as NIfTI, NRRD and MHA can hold it, and a warning if that is not on the scan's slices."""
-    if mask.grid.slice_positions is None:
-        return mask, []
-    from sgunet_plugin.imaging.dicom.regular import on_regular_grid
-
-    even = on_regular_grid(mask)
-    return even, [
-        f"its {len(mask.voxels)} slices have uneven gaps, so the mask is on a regular grid of {len(even.voxels)} "
-        f"slices, {even.grid.spacing[0]:.3g} mm apart; a DICOM SEG (.dcm) keeps the scan's own"
-    ]
+            write_preview(result, self.preview)
+        return result

@@ -2,43 +2,41 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sgunet_plugin.errors import blaming
+from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.result import Result
+from sgunet_plugin.inference.scans import Scan, read_image
 from sgunet_plugin.inference.shipped import model_path
-from sgunet_plugin.jobs.outputs import Outputs
-from sgunet_plugin.jobs.scans import Scan, read_image
+from sgunet_plugin.reports.outputs import Outputs
 from sgunet_plugin.threads import checked_threads
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.model import Model
 
 
-@dataclass(frozen=True)
-class Result:
-    """`scan` is the first channel, if it was kept. Each warning is one line for the user."""
-
-    mask: Volume
-    scan: Volume | None
-    warnings: list[str]
-
-
 def segment_scan(
-    scan: Scan, outputs: Outputs, model: "str | Path | Model | None", threads: int | None = None, device: str = "cpu"
+    scan: Scan,
+    outputs: Outputs,
+    model: "str | Path | Model | None",
+    threads: int | None = None,
+    device: str | None = None,
 ) -> Result:
     """Check the outputs, then run the job while another thread opens the model and loads the writer."""
-    threads = checked_threads(threads)
     model = model or scan.default_model
     if not isinstance(model, str | Path):
+        if device not in (None, model.device):
+            raise InputError(f"the Model was opened on {model.device}; open it as Model(..., device={device!r})")
         outputs.check([*scan.files, model.path])
         return run_job(scan, outputs, lambda: model)
-    path = model_path(model)
+    path, threads = model_path(model), checked_threads(threads)
     outputs.check([*scan.files, path])
-    opened = cache(lambda: open_model(path, threads, device))
+    opened = cache(lambda: open_model(path, threads, device or "cpu"))
     if threads == 1:
         return run_job(scan, outputs, opened)
     with ThreadPoolExecutor(1) as pool:
@@ -56,16 +54,17 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[], "Model"], keep
     if others := scan.other_channels(len(model.spec.channels)):
         outputs.check([other for other in others if isinstance(other, Path)])
         channels += map(read_image, others)
-    gap_warning = channels[0].header.warning if scan.series else None
-    kept = channels[0] if keep_scan or outputs.need_voxels else None
+    if scan.series and (gap := channels[0].header.warning):
+        channels[0] = channels[0].noting(Finding(Code.SLICE_GAP, gap))
     with blaming(scan.origin):
-        prepared = model.prepare(channels)
-        del channels  # the scan is by far the largest thing in memory
-        mask = model.finish(prepared)
-    warnings = [*filter(None, [gap_warning]), *mask.warnings, *outputs.write_mask(mask)]
-    if kept:
-        outputs.write_summaries(scan.name, kept, mask, warnings)
-    return Result(mask, kept, warnings)
+        result = model.segmenter.run(_handed_over(channels), keep_scan or outputs.need_voxels)
+    result = replace(result, scores=None)
+    return outputs.write(scan.name, result)
+
+
+def _handed_over(channels: list[Volume]) -> list[Volume]:
+    """Empty the caller's list, so that the scan, by far the largest thing in memory, can be freed."""
+    return [channels.pop(0) for _ in range(len(channels))]
 
 
 def open_model(model: str | Path, threads: int, device: str) -> "Model":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from sgunet_plugin.evaluation.geometry import patient_points
+from sgunet_plugin.imaging.geometry import patient_points
 from sgunet_plugin.imaging.resampling import Box
 from sgunet_plugin.imaging.volume import Grid, Volume
 

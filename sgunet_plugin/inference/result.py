@@ -1,0 +1,81 @@
+"""Everything that is known about one scan's organs. Every writer takes the whole of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sgunet_plugin.errors import InputError
+from sgunet_plugin.findings import Finding
+from sgunet_plugin.imaging.dicom.regular import as_label_map
+from sgunet_plugin.imaging.volume import Volume
+
+if TYPE_CHECKING:
+    import nibabel
+    import SimpleITK
+
+    from sgunet_plugin.inference.scores import Scores
+    from sgunet_plugin.reports.measurements import OrganMeasurement
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """`name` is `ct`, `mr` or a file's name, and `digest` the SHA-256 of that file."""
+
+    name: str
+    digest: str
+    modality: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.digest[:12]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """`mask` is on the grid of `scan`, the first channel. A job keeps `scan` and `scores` only for its outputs."""
+
+    mask: Volume = field(repr=False)
+    scan: Volume | None = field(default=None, repr=False)
+    model: ModelIdentity | None = None
+    scores: "Scores | None" = field(default=None, repr=False)
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """The reader's, the model's and the writer's. They are stored on the mask, so no copy of it lacks them."""
+        return self.mask.findings
+
+    def noting(self, *findings: Finding) -> "Result":
+        return replace(self, mask=self.mask.noting(*findings))
+
+    @cached_property
+    def organs(self) -> list["OrganMeasurement"]:
+        """The table's rows."""
+        from sgunet_plugin.reports.measurements import measure_organs
+
+        if self.scan is None:
+            raise ValueError("the scan was not kept, so its organs cannot be measured")
+        return measure_organs(self.scan, self.mask)
+
+    def to_nibabel(self, probabilities_of: str | None = None) -> "nibabel.Nifti1Image":
+        """The mask, or one organ's probabilities."""
+        from sgunet_plugin.imaging.nifti import to_nibabel
+
+        return to_nibabel(self._image(probabilities_of))
+
+    def to_simpleitk(self, probabilities_of: str | None = None) -> "SimpleITK.Image":
+        """The mask, or one organ's probabilities."""
+        from sgunet_plugin.imaging.itk import to_simpleitk
+
+        return to_simpleitk(self._image(probabilities_of))
+
+    def probabilities(self, organ: str) -> Volume:
+        """From 0 to 1, on the scan's grid. They are low in the pieces that postprocessing dropped."""
+        names = list(self.mask.names.values())
+        if organ not in names:
+            raise InputError(f"the model has no {organ!r}; choose from {', '.join(names)}")
+        if self.scores is None:
+            raise ValueError("the network's scores were not kept")
+        return replace(self.mask, voxels=self.scores.probabilities(names.index(organ)), names={})
+
+    def _image(self, organ: str | None) -> Volume:
+        return as_label_map(self.mask if organ is None else self.probabilities(organ))
