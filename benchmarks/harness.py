@@ -6,7 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -90,9 +90,3 @@ def median(runs: Sequence[Measurement]) -> Measurement:
     """The median time, and the highest peak."""
     middle = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
     return replace(middle, peak_mb=max(run.peak_mb for run in runs))
-
-
-def take_turns(commands: Mapping[str, Sequence[object]], repeats: int) -> dict[str, Measurement]:
-    """Each command's median. Taking turns spreads any drift evenly, and a first round only warms the caches."""
-    rounds = [[measure(command) for command in commands.values()] for _ in range(repeats + 1)][1:]
-    return dict(zip(commands, map(median, zip(*rounds, strict=True)), strict=True))

@@ -15,7 +15,6 @@ from PIL import Image
 from sgunet_plugin.files import atomic_folder
 from sgunet_plugin.imaging.io import read_mask, read_volume, write_volume
 
-SLICES, SCANS = 40, 2
 DATASET = "Dataset001_Benchmark"
 
 
@@ -26,12 +25,14 @@ class Inputs:
     work: Path
     source: Path | None
     scale: int
+    slices: int
+    scans: int
 
     @cached_property
     def scan(self) -> Path:
         path = self.work / f"scan_{self.scale}" / "scan_0000.nii.gz"
         if not path.exists():
-            write_volume(make_ct(self.source, SLICES * self.scale), path)
+            write_volume(make_ct(self.source, self.slices * self.scale), path)
         return path
 
     @cached_property
@@ -57,8 +58,15 @@ class Inputs:
     def cohort(self) -> Path:
         if not (path := self.work / f"cohort_{self.scale}").exists():
             with atomic_folder(path) as folder:
-                for number in range(SCANS * self.scale):
+                for number in range(self.scans * self.scale):
                     os.link(replace(self, scale=1).scan, folder / f"{number}.nii.gz")
+        return path
+
+    @cached_property
+    def finished(self) -> Path:
+        """The cohort's output folder, with nothing left to do."""
+        path = self.work / f"finished_{self.scale}"
+        subprocess.run([*SGUNET, "segment", self.cohort, "-o", path], check=True, capture_output=True)
         return path
 
     @cached_property
@@ -67,7 +75,7 @@ class Inputs:
         small = replace(self, scale=1)
         if not (path := self.work / f"download_{self.scale}").exists():
             with atomic_folder(path) as folder:
-                for patient in (folder / "CT" / str(number + 1) for number in range(SCANS * self.scale)):
+                for patient in (folder / "CT" / str(number + 1) for number in range(self.scans * self.scale)):
                     shutil.copytree(small.study, patient / "DICOM_anon", copy_function=os.link)
                     (patient / "Ground").mkdir()
                     for index, liver in enumerate(read_mask(small.masks[0]).voxels == 1):

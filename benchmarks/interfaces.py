@@ -1,6 +1,6 @@
 """Time every interface beside its peer, on a small input and on ten times that, and draw the result.
 
-Run it again to resume. To time a row afresh, delete its files in WORK/results.
+Run it again to resume. To time a row afresh, delete its files in WORK/*/results.
 """
 
 import argparse
@@ -25,14 +25,14 @@ PYTHON = sys.executable
 DEPLOY_PYTHON = os.environ.get("SGUNET_DEPLOY_PYTHON", HERE.parent / ".venv-deploy" / "bin" / "python")
 SCALES = (1, 10)
 #: A command that takes less is warmed up and repeated.
-QUICK_SECONDS, REPEATS = 4, 3
+QUICK_SECONDS, REPEATS = 4, 5
 MARKER = "<!-- benchmarks/interfaces.py -->"
 
 Command = Callable[[Inputs], list[object]]
 Results = dict[str, dict[str, list[Measurement]]]
 
 
-def rows(out: Path, device: str) -> dict[str, dict[str, Command]]:
+def rows(out: Path, device: str, openvino: bool) -> dict[str, dict[str, Command]]:
     """For each job, what does it. The peer comes last."""
     mask = out / "mask.nii.gz"
     api = "import sys, sgunet_plugin; sgunet_plugin.segment(sys.argv[1], output=sys.argv[2], device=sys.argv[3])"
@@ -48,16 +48,30 @@ def rows(out: Path, device: str) -> dict[str, dict[str, Command]]:
         options = ["-d", 1, "-c", "3d_fullres", "-f", "all", "-tr", trainer, "-device", device, "--disable_tta"]
         return lambda x: [SCRIPTS / "nnUNetv2_predict", "-i", x.scan.parent, "-o", out, *options, "-npp", 0, "-nps", 0]
 
+    def from_dicom(name: str, *options: str) -> Command:
+        return lambda x: [*SGUNET, "segment", x.study, "-o", out / name, *options, "--device", device]
+
+    def predictor(runtime: str) -> Command:
+        return lambda x: [*peer("nnunet_predictor"), x.scan, mask, runtime]
+
     trainers = ("SGUNetTrainerFast", "SGUNetTrainer", "nnUNetTrainer")
     return {
         "A scan": {
             "`sgunet segment`": lambda x: [*SGUNET, "segment", x.scan, "-o", mask, "--device", device],
             "`sgunet_plugin.segment`": lambda x: [PYTHON, "-c", api, x.scan, mask, device],
             "The floor": lambda x: [*FLOOR, x.scan, mask],
-            "nnU-Net's predictor": lambda x: [*peer("nnunet_predictor"), x.scan, mask, device],
+            **({"nnU-Net's network on OpenVINO": predictor("openvino")} if openvino else {}),
+            "nnU-Net's predictor": predictor(device),
+        },
+        "DICOM": {
+            "To SEG": from_dicom("seg.dcm"),
+            "To RTSTRUCT": from_dicom("rtstruct.dcm", "--format", "rtstruct"),
+            "To NIfTI": from_dicom(mask.name),
+            "SimpleITK, no network": lambda x: [*peer("simpleitk_series"), x.study, mask],
         },
         "A cohort": {
             "`sgunet segment`": lambda x: [*SGUNET, "segment", x.cohort, "-o", out, "--device", device],
+            "The same, already done": lambda x: [*SGUNET, "segment", x.cohort, "-o", x.finished],
             "nnU-Net's predictor": lambda x: [*peer("nnunet_predictor"), x.cohort, out, device],
         },
         "MONAI inference": {
@@ -134,17 +148,22 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for the inputs and results")
     parser.add_argument("--source", type=Path, help="a real CT to resample to 512×512; default: a phantom")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", default="", metavar="PATTERN", help="the jobs to time, such as 'scan|step'")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="to find in 'JOB: WITH', such as 'scan|step'")
+    parser.add_argument("--slices", type=int, default=40, help="of the small scan")
+    parser.add_argument("--scans", type=int, default=2, help="in the small cohort")
+    parser.add_argument("--openvino", action="store_true", help="add that peer, after pip install openvino")
     parser.add_argument("--docs", type=Path, help="the folder in which to update benchmarks.md and interfaces.png")
     options = parser.parse_args()
-    work, results = options.work.absolute(), {}
+    work, results = options.work.absolute() / f"{options.slices}_slices_{options.scans}_scans", {}
+    inputs = [Inputs(work, options.source, scale, options.slices, options.scans) for scale in SCALES]
     os.environ |= {f"nnUNet_{name}": str(work / name) for name in ("raw", "preprocessed", "results")}
-    for job, ways in rows(work / "out", options.device).items():
-        for way, command in ways.items() if re.search(options.only, job) else ():
+    for job, ways in rows(work / "out", options.device, options.openvino).items():
+        for way, command in ways.items():
+            if not re.search(options.only, f"{job}: {way}"):
+                continue
             name = re.sub(r"\W+", "_", f"{options.device} {job} {way}")
             results.setdefault(job, {})[way] = [
-                timed(command, Inputs(work, options.source, n), work / "out", work / "results" / f"{name}_{n}.json")
-                for n in SCALES
+                timed(command, one, work / "out", work / "results" / f"{name}_{one.scale}.json") for one in inputs
             ]
     print(table(results))
     draw(results, (options.docs or work) / "interfaces.png")

@@ -2,12 +2,11 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.inference.job import segment_scan
-from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import as_scan, is_simpleitk
 from sgunet_plugin.reports.outputs import Outputs
 
@@ -42,7 +41,7 @@ def segment(
     mask_path, table, picture = (None if path is None else Path(path) for path in (output, volumes, preview))
     found = as_scan(scan, series)
     result = segment_scan(found, Outputs(mask_path, format, table, picture), model, threads, device)
-    result = Result(as_label_map(result.mask))
+    result = replace(result, mask=result.label_map())
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
     place = (caller.f_code.co_filename, caller.f_lineno) if caller else (__file__, 0)
     for finding in result.findings:

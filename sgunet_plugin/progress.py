@@ -1,19 +1,16 @@
 """Working through cases on several threads, with a progress bar."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 Case = TypeVar("Case")
-Result = TypeVar("Result")
+Done = TypeVar("Done")
 
 
-def map_cases(work: Callable[[Case], Result], cases: Collection[Case], threads: int, title: str) -> list[Result]:
+def map_cases(work: Callable[[Case], Done], cases: Collection[Case], threads: int, title: str) -> list[Done]:
     """The results in order. The first case to fail cancels those that have not started."""
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            return list(tqdm(pool.map(work, cases), title, len(cases), leave=False, unit="case", disable=None))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    bar = {"desc": title, "leave": False, "unit": "case", "disable": None}
+    return thread_map(work, cases, max_workers=threads, tqdm_class=tqdm, **bar)

@@ -19,6 +19,17 @@ def own_process() -> Iterator[None]:
     gc.freeze()  # spares the interpreter its last searches for garbage
 
 
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For work that leaves little garbage. Searching highdicom's tables for some takes longer than writing a SEG."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def keep_freed_memory() -> None:
     """glibc hands large buffers back to the kernel, so the next stage or step would pay to fault them in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -13,10 +13,11 @@ from sgunet_plugin.errors import InputError
 #: The networks are too small to gain from more.
 MOST_USEFUL_THREADS = 8
 LIMIT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
-QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups v2 and v1
+#: cgroups v2 and v1. loky reads these too, but takes some 30 ms to import.
+QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Done = TypeVar("Done")
 
 
 def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -36,6 +37,6 @@ def checked_threads(threads: int | None) -> int:
     return threads or default_threads()
 
 
-def for_each(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+def for_each(work: Callable[[Item], Done], items: Iterable[Item], threads: int) -> list[Done]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))

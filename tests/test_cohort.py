@@ -21,7 +21,6 @@ from sgunet_plugin.cohort.run import segment_cohort
 from sgunet_plugin.datasets.phantoms import make_phantom
 from sgunet_plugin.imaging.io import read_mask, write_volume
 from sgunet_plugin.inference.model import Model
-from sgunet_plugin.inference.shipped import SHIPPED
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCANS = [make_phantom(seed)[0] for seed in range(4)]
@@ -273,7 +272,6 @@ def test_an_output_folder_that_holds_inputs_or_an_empty_cohort_is_refused(run, p
     assert not out.exists() and len(list(scans.rglob("*"))) == 2
 
 
-@pytest.mark.skipif(not all(path.exists() for path in SHIPPED.values()), reason="no shipped models")
 def test_each_study_gets_the_model_of_its_modality(run, scans, out):
     write_series(SCANS[0], scans / "ct")
     write_series(replace(SCANS[0], voxels=(SCANS[0].voxels + 200).clip(0)), scans / "mr", Modality="MR")

@@ -16,7 +16,6 @@ from pydicom import dcmread
 from sgunet_plugin import InputError, __version__, segment
 from sgunet_plugin.datasets.phantoms import make_phantom
 from sgunet_plugin.deploy.runtime import PACKAGED_MODELS, find_model
-from sgunet_plugin.inference.shipped import SHIPPED
 
 ROOT = Path(__file__).parents[1]
 APP = ROOT / "sgunet_plugin" / "deploy"
@@ -105,7 +104,6 @@ def test_the_sdks_variables_and_the_choice_of_series(app, phantom_model, tmp_pat
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not SHIPPED["mr"].exists(), reason="no shipped models")
 def test_with_no_model_the_app_goes_by_modality(app, tmp_path):
     write_series(replace(SCAN, voxels=(SCAN.voxels + 200).clip(0)), tmp_path / "input", Modality="MR")
     assert app().returncode == 0

@@ -19,10 +19,8 @@ from sgunet_plugin.imaging.io import read_mask, write_volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.scans import find_scan
 from sgunet_plugin.inference.segmenter import Segmenter
-from sgunet_plugin.inference.shipped import SHIPPED
 
 SCAN, TRUTH = make_phantom(5)
-needs_shipped_models = pytest.mark.skipif(not all(p.exists() for p in SHIPPED.values()), reason="no shipped models")
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +153,6 @@ def test_modality_names_the_model(model, study, tmp_path):
         segment(tmp_path / "pet")
 
 
-@needs_shipped_models
 @pytest.mark.parametrize("modality", ["CT", "MR"])
 def test_with_no_model_dicom_gets_the_shipped_one_for_its_modality(tmp_path, modality):
     scan = SCAN if modality == "CT" else replace(SCAN, voxels=(SCAN.voxels + 200).clip(0))
@@ -166,7 +163,6 @@ def test_with_no_model_dicom_gets_the_shipped_one_for_its_modality(tmp_path, mod
 
 
 @pytest.mark.full
-@needs_shipped_models
 def test_a_published_study_with_blank_uids_gets_its_published_liver(sgunet, as_published, tmp_path):
     folder = as_published / "totalsegmentator"
     assert sgunet("segment", folder / "example_ct_dicom", "-o", tmp_path / "x.nii.gz").returncode == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.reports.formats import FORMATS
-from sgunet_plugin.startup import import_without, keep_freed_memory
+from sgunet_plugin.startup import import_without, keep_freed_memory, no_garbage_collection
 
 EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
 
@@ -42,6 +42,7 @@ def _is_cohort(source: Path, output: str) -> bool:
     return Path(output).is_dir() or output.endswith(("/", os.sep)) or not Path(output).suffix[1:].isalpha()
 
 
+@no_garbage_collection()
 def _run_one(options: argparse.Namespace) -> None:
     from sgunet_plugin.imaging.io import volume_suffix
     from sgunet_plugin.inference.job import segment_scan
@@ -64,9 +65,12 @@ def _run_one(options: argparse.Namespace) -> None:
 
 def _run_cohort(options: argparse.Namespace) -> None:
     from sgunet_plugin.cohort.run import PAGE, segment_cohort
+    from sgunet_plugin.reports.outputs import load_writer
 
     if options.preview:
         raise InputError(f"a cohort's previews go in {Path(options.output, PAGE)}; leave out --preview")
+    with no_garbage_collection():
+        load_writer(options.format)
     shared = {name: getattr(options, name) for name in ("shard", "series", "format", "volumes", "threads", "device")}
     summary = segment_cohort(options.input, options.output, options.model, **shared, progress=True)
     for kind, lines in ("warning", summary.warnings), ("error", summary.failures):

@@ -51,9 +51,9 @@ class _Norm:
         spread = 0 if self.centre is None else median(abs(log - self.centre) for log in logs)
         self.sigma = max(MAD_TO_SIGMA * spread, LEAST_SIGMA)
 
-    def judge(self, organ: OrganMeasurement, nothing_found: bool) -> Judgement:
+    def judge(self, organ: OrganMeasurement) -> Judgement:
         if not organ.volume_ml:
-            return Judgement(organ, MISSING, "not found") if self.is_common or nothing_found else Judgement(organ)
+            return Judgement(organ, MISSING, "not found") if self.is_common else Judgement(organ)
         if self.centre is None:
             return Judgement(organ)
         excess = math.log(organ.volume_ml) - self.centre
@@ -68,8 +68,5 @@ def review(cases: Sequence[Case]) -> list[Review]:
         for organ in case.organs:
             groups[case.modality, organ.label].append(organ)
     norms = {key: _Norm(organs) for key, organs in groups.items()}
-    reviews = []
-    for case in cases:
-        nothing_found = not any(organ.volume_ml for organ in case.organs)
-        reviews.append(Review(case, [norms[case.modality, o.label].judge(o, nothing_found) for o in case.organs]))
+    reviews = [Review(case, [norms[case.modality, one.label].judge(one) for one in case.organs]) for case in cases]
     return sorted(reviews, key=lambda one: one.scores, reverse=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgunet_plugin.deploy.runtime import find_model, load_sdk
 from sgunet_plugin.errors import exit_with_one_line
-from sgunet_plugin.startup import import_without, keep_freed_memory, own_process
+from sgunet_plugin.startup import import_without, keep_freed_memory, no_garbage_collection, own_process
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARN", "ERROR", "CRITICAL")
 
@@ -25,7 +25,7 @@ def main() -> None:
     add("-l", "--log-level", type=str.upper, choices=LOG_LEVELS, default=level, help="how much the SDK logs")
     options = parser.parse_args()
     os.environ["HOLOSCAN_LOG_LEVEL"] = options.log_level
-    with exit_with_one_line(), own_process():
+    with exit_with_one_line(), own_process(), no_garbage_collection():
         keep_freed_memory()
         import_without("pydicom", "gdcm", "requests")
         load_sdk()

@@ -76,6 +76,7 @@ class Volume:
     `header` is whatever its reader's format needs to write a mask on exactly this grid.
     `modality` is DICOM's, where known. `names` are a mask's label names by value.
     `findings` are what a reader noticed about a scan, and on a mask also what came after.
+    `notes` are lines of ASCII that a file's header should carry, by key.
     """
 
     voxels: np.ndarray
@@ -86,6 +87,7 @@ class Volume:
     modality: str | None = None
     names: Mapping[int, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def values(self, region: Any = ...) -> np.ndarray:
         """True values, as a new float32 array."""

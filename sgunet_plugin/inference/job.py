@@ -13,7 +13,7 @@ from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import Scan, read_image
 from sgunet_plugin.inference.shipped import model_path
-from sgunet_plugin.reports.outputs import Outputs
+from sgunet_plugin.reports.outputs import Outputs, load_writer
 from sgunet_plugin.threads import checked_threads
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def segment_scan(
         return run_job(scan, outputs, opened)
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(opened)
-        pool.submit(outputs.load_writer)
+        pool.submit(load_writer, outputs.mask_format)
         return run_job(scan, outputs, opening.result)
 
 

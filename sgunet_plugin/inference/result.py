@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.findings import Finding
+from sgunet_plugin.findings import Finding, codes
 from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.imaging.volume import Volume
 
@@ -60,13 +60,13 @@ class Result:
         """The mask, or one organ's probabilities."""
         from sgunet_plugin.imaging.nifti import to_nibabel
 
-        return to_nibabel(self._image(probabilities_of))
+        return to_nibabel(self.label_map(probabilities_of))
 
     def to_simpleitk(self, probabilities_of: str | None = None) -> "SimpleITK.Image":
         """The mask, or one organ's probabilities."""
         from sgunet_plugin.imaging.itk import to_simpleitk
 
-        return to_simpleitk(self._image(probabilities_of))
+        return to_simpleitk(self.label_map(probabilities_of))
 
     def probabilities(self, organ: str) -> Volume:
         """From 0 to 1, on the scan's grid. They are low in the pieces that postprocessing dropped."""
@@ -77,5 +77,10 @@ class Result:
             raise ValueError("the network's scores were not kept")
         return replace(self.mask, voxels=self.scores.probabilities(names.index(organ)), names={})
 
-    def _image(self, organ: str | None) -> Volume:
-        return as_label_map(self.mask if organ is None else self.probabilities(organ))
+    def label_map(self, probabilities_of: str | None = None) -> Volume:
+        """The mask, or one organ's probabilities, as NIfTI, NRRD and MHA hold it."""
+        image = as_label_map(self.mask if probabilities_of is None else self.probabilities(probabilities_of))
+        notes = {"sgunet_findings": codes(image.findings), "sgunet_model": str(self.model or "")}
+        return replace(
+            image, notes={key: text.encode("unicode_escape").decode() for key, text in notes.items() if text}
+        )

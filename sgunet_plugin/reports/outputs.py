@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
-from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.reports.formats import FORMATS
@@ -20,6 +19,14 @@ def format_of(path: Path) -> str | None:
     """The format that a mask's name stands for."""
     suffix = volume_suffix(path) or path.suffix.lower()
     return next((name for name, own in FORMATS.items() if own == suffix), None)
+
+
+def load_writer(format: str | None) -> None:
+    """Do ahead of time the slow part of a first SEG, which does not depend on the mask."""
+    if format == "seg":
+        from sgunet_plugin.imaging.dicom.seg import load_tables
+
+        load_tables()
 
 
 @dataclass(frozen=True)
@@ -61,13 +68,6 @@ class Outputs:
 
             check_references(scan, rtstruct=self.mask_format == "rtstruct")
 
-    def load_writer(self) -> None:
-        """Do ahead of time the slow part of a first SEG, which does not depend on the mask."""
-        if self.mask_format == "seg":
-            from sgunet_plugin.imaging.dicom.seg import load_tables
-
-            load_tables()
-
     def write(self, name: str, result: "Result") -> "Result":
         """`name` is the table's for the scan. Returns the result with any finding that writing added."""
         if self.mask_format == "seg" and self.mask:
@@ -80,7 +80,7 @@ class Outputs:
             write_rtstruct(result, self.mask)
         elif self.mask:
             with blaming(self.mask):
-                label_map = as_label_map(result.mask)
+                label_map = result.label_map()
             write_volume(label_map, self.mask)
             result = result.noting(*label_map.findings)
         if self.volumes:

@@ -14,6 +14,8 @@ from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, PersonName
 from sgunet_plugin import __version__
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.files import atomic_output
+from sgunet_plugin.findings import Code as FindingCode
+from sgunet_plugin.findings import codes, sentences
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.read import DicomHeader
 from sgunet_plugin.imaging.organs import Code
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 PRODUCT = "SGU-Net"
 SERIES_NUMBER = 900
 MAX_LABEL_BYTES = 64
+ABOUT_THE_MODEL = (FindingCode.NOTHING_FOUND, FindingCode.LOW_QUALITY)
+COMMENTS = ("ImageComments", "StructureSetDescription")
 #: Copied from the scan, or else written empty, as the standard asks.
 REQUIRED = (
     "PatientName",
@@ -76,6 +80,21 @@ def mask_of(result: "Result | Volume") -> Volume:
     return result if isinstance(result, Volume) else result.mask
 
 
+def comments(result: "Result | Volume", most_bytes: int) -> str:
+    """The findings' codes come first, so that a script finds them and a limit never cuts them."""
+    findings, model = result.findings, None if isinstance(result, Volume) else result.model
+    lines = {"Findings": codes(findings), "Model": str(model or ""), "Warnings": sentences(findings)}
+    return _cut("\r\n".join(f"{key}: {_plain(text)}" for key, text in lines.items() if text), most_bytes)
+
+
+def _plain(text: str) -> str:
+    return "".join(c if c.isprintable() and c != "\\" else " " for c in text)
+
+
+def _cut(text: str, most_bytes: int) -> str:
+    return text.encode()[:most_bytes].decode(errors="ignore").strip()
+
+
 def slices_of(mask: Volume, rtstruct: bool = False) -> list[Slice]:
     """The source slice under each slice of the mask."""
     check_references(mask, rtstruct)
@@ -95,8 +114,7 @@ def label_names(mask: Volume, present: set[int]) -> dict[int, str]:
     """Every label that is named or present, and at least one, in order, with a name that DICOM can hold."""
     names = {}
     for value in sorted((present | set(mask.names)) - {0}) or [1]:
-        name = "".join(c if c.isprintable() and c != "\\" else " " for c in mask.names.get(value, ""))
-        names[value] = name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore").strip() or f"label_{value}"
+        names[value] = _cut(_plain(mask.names.get(value, "")), MAX_LABEL_BYTES) or f"label_{value}"
     return names
 
 
@@ -117,14 +135,16 @@ def reference(image: Slice, with_frame: bool = True) -> Dataset:
 
 
 def new_instance(mask: Volume) -> Dataset:
-    """The first instance of a new series in the scan's study. In a PACS, only its description can carry a warning."""
+    """The first instance of a new series in the scan's study. Its description, which a PACS lists, flags findings."""
     header: DicomHeader = mask.header
     key, now = header.slices[0].key, datetime.now()
+    unsure = any(finding.code in ABOUT_THE_MODEL for finding in mask.findings)
+    remark = ": model unsure, check it" if unsure else ": has warnings, check it" if mask.findings else ""
     dataset = item(
         **dict.fromkeys(REQUIRED),
         SeriesInstanceUID=uid.generate_uid(None),
         SeriesNumber=SERIES_NUMBER,
-        SeriesDescription=f"{PRODUCT} segmentation" + (": model unsure, check it" if mask.findings else ""),
+        SeriesDescription=f"{PRODUCT} segmentation" + remark,
         SeriesDate=f"{now:%Y%m%d}",
         SeriesTime=f"{now:%H%M%S}",
         SOPInstanceUID=uid.generate_uid(None),
@@ -146,7 +166,7 @@ def new_instance(mask: Volume) -> Dataset:
 
 def save(dataset: Dataset, path: Path, transfer_syntax: uid.UID, names: dict[int, str]) -> None:
     """Write in Latin-1, which older planning systems expect, unless some text needs UTF-8."""
-    copied = (dataset[keyword] for keyword in REQUIRED + OPTIONAL if keyword in dataset)
+    copied = (dataset[keyword] for keyword in REQUIRED + OPTIONAL + COMMENTS if keyword in dataset)
     texts = [*names.values(), *(str(element.value) for element in copied if element.VR in CUSTOMIZABLE_CHARSET_VR)]
     dataset.SpecificCharacterSet = "ISO_IR 100" if max("".join(texts)) <= "\xff" else "ISO_IR 192"
     dataset.file_meta = FileMetaDataset(item(TransferSyntaxUID=transfer_syntax))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 #: The class by which planning systems expect the study to be named, though the standard has retired it.
 STUDY_SOP_CLASS = "1.2.840.10008.3.1.2.3.1"
+MAX_DESCRIPTION_BYTES = 1024
 CONTOUR_DATA = Tag("ContourData")
 
 
@@ -41,6 +42,7 @@ def write_rtstruct(result: "Result | Volume", path: Path) -> None:
         Modality="RTSTRUCT",
         OperatorsName="",
         StructureSetLabel=derived.PRODUCT,
+        StructureSetDescription=derived.comments(result, MAX_DESCRIPTION_BYTES),
         StructureSetDate=dataset.SeriesDate,
         StructureSetTime=dataset.SeriesTime,
         ApprovalStatus="UNAPPROVED",

@@ -1,9 +1,5 @@
 """Writing a mask as a binary DICOM Segmentation."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,8 +20,8 @@ if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
 
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+MAX_COMMENT_BYTES = 10240
 LOSSY = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
-_freeze_once = cache(gc.freeze)
 
 
 def write_seg(result: "Result | Volume", path: Path) -> None:
@@ -39,49 +35,35 @@ def write_seg(result: "Result | Volume", path: Path) -> None:
     span = slice(filled[0], filled[-1] + 1) if filled else slice(0, 2)
     instance = derived.new_instance(mask)
     thickness = depths(slices)[-1] / (len(slices) - 1)
-    with _collector_paused():
-        seg = highdicom.seg.Segmentation(
-            source_images=[_stand_in(slices, i, thickness, instance) for i in range(span.start, span.stop)],
-            pixel_array=_renumbered(mask.voxels[span], list(names)),
-            segmentation_type="BINARY",
-            segment_descriptions=[_segment(number, *label) for number, label in enumerate(names.items(), 1)],
-            omit_empty_frames=bool(filled),
-            series_instance_uid=instance.SeriesInstanceUID,
-            series_number=instance.SeriesNumber,
-            sop_instance_uid=instance.SOPInstanceUID,
-            instance_number=instance.InstanceNumber,
-            manufacturer=instance.Manufacturer,
-            manufacturer_model_name=instance.ManufacturerModelName,
-            software_versions=instance.SoftwareVersions,
-            device_serial_number=instance.DeviceSerialNumber,
-            content_label="SEGMENTATION",
-        )
-        seg.update(instance)
-        if mask.header.dataset.get(LOSSY[0]) == "01":
-            for keyword in filter(mask.header.dataset.get, LOSSY):
-                seg.add(mask.header.dataset[keyword])
-        _refer_to(slices, seg)
-        derived.save(seg, path, uid.ExplicitVRLittleEndian, names)
+    seg = highdicom.seg.Segmentation(
+        source_images=[_stand_in(slices, i, thickness, instance) for i in range(span.start, span.stop)],
+        pixel_array=_renumbered(mask.voxels[span], list(names)),
+        segmentation_type="BINARY",
+        segment_descriptions=[_segment(number, *label) for number, label in enumerate(names.items(), 1)],
+        omit_empty_frames=bool(filled),
+        series_instance_uid=instance.SeriesInstanceUID,
+        series_number=instance.SeriesNumber,
+        sop_instance_uid=instance.SOPInstanceUID,
+        instance_number=instance.InstanceNumber,
+        manufacturer=instance.Manufacturer,
+        manufacturer_model_name=instance.ManufacturerModelName,
+        software_versions=instance.SoftwareVersions,
+        device_serial_number=instance.DeviceSerialNumber,
+        content_label="SEGMENTATION",
+    )
+    seg.update(instance)
+    seg.ImageComments = derived.comments(result, MAX_COMMENT_BYTES)
+    if mask.header.dataset.get(LOSSY[0]) == "01":
+        for keyword in filter(mask.header.dataset.get, LOSSY):
+            seg.add(mask.header.dataset[keyword])
+    _refer_to(slices, seg)
+    derived.save(seg, path, uid.ExplicitVRLittleEndian, names)
 
 
 def load_tables() -> None:
     """highdicom loads the standard's tables on first use, which takes longer than writing a SEG."""
-    with _collector_paused():
-        blank = highdicom.SOPClass("1", "1", 1, "1", uid.SegmentationStorage, 1, "SEG")
-        blank.copy_patient_and_study_information(blank)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """On first use highdicom loads the standard's tables. Scanning them for garbage would take longer than writing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        _freeze_once()
-        if was_enabled:
-            gc.enable()
+    blank = highdicom.SOPClass("1", "1", 1, "1", uid.SegmentationStorage, 1, "SEG")
+    blank.copy_patient_and_study_information(blank)
 
 
 def _stand_in(slices: list[Slice], index: int, thickness: float, instance: Dataset) -> Dataset:
