@@ -22,6 +22,7 @@ from skimage.draw import polygon2mask
 
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom, phantom_grid
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging import organs
 from sgunet_plugin.imaging.dicom.contours import outlines
 from sgunet_plugin.imaging.dicom.derived import check_references
@@ -204,13 +205,15 @@ def program(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("write", [write_seg, write_rtstruct])
-@pytest.mark.parametrize("case", [*GRIDS, "enhanced", "empty", "one odd label"])
+@pytest.mark.parametrize("case", [*GRIDS, "enhanced", "empty", "one odd label", "findings"])
 def test_dciodvfy_finds_no_error(tmp_path, write, case):
     mask = with_hole_and_islands(true_mask(tmp_path, GRIDS.get(case, GRID), enhanced=case == "enhanced"))
     if case == "empty":
         mask = replace(mask, voxels=mask.voxels * 0)
     if case == "one odd label":
         mask = replace(mask, voxels=(mask.voxels == 1) * np.uint8(7), names={7: "肝臓\\" * 30})
+    if case == "findings":
+        mask = mask.noting(Finding(Code.SLICE_GAP, "a gap – of 2× " * 999))
     write(mask, tmp_path / "out.dcm")
     report = subprocess.run([program("dciodvfy"), tmp_path / "out.dcm"], capture_output=True, text=True).stderr
     assert re.search("^(Segmentation|RTStructureSet)$", report, re.MULTILINE)

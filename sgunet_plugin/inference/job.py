@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import Scan, read_image
@@ -54,8 +53,6 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[], "Model"], keep
     if others := scan.other_channels(len(model.spec.channels)):
         outputs.check([other for other in others if isinstance(other, Path)])
         channels += map(read_image, others)
-    if scan.series and (gap := channels[0].header.warning):
-        channels[0] = channels[0].noting(Finding(Code.SLICE_GAP, gap))
     with blaming(scan.origin):
         result = model.segmenter.run(_handed_over(channels), keep_scan or outputs.need_voxels)
     result = replace(result, scores=None)

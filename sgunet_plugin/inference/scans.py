@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.io import SUFFIXES, read_volume, volume_stem, volume_suffix
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.channels import channel_files
@@ -50,7 +51,8 @@ class Scan:
         if self.series:
             from sgunet_plugin.imaging.dicom.read import read_series
 
-            return read_series(self.series)
+            scan = read_series(self.series)
+            return scan.noting(Finding(Code.SLICE_GAP, scan.header.warning)) if scan.header.warning else scan
         return read_image(self.images[0])
 
     def other_channels(self, channels: int) -> Sequence[Any]:
