@@ -1,6 +1,8 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,14 +11,14 @@ from pathlib import Path
 from sgunet_plugin.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
 def atomic_output(path: Path, name: str | None = None) -> Iterator[Path]:
     """Yield a scratch path, called `name` or like `path`, that replaces `path` once the block has succeeded."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as folder:
-        partial = Path(folder, name or path.name)
+    with _scratch_beside(path) as scratch:
+        partial = scratch / (name or path.name)
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
@@ -30,14 +32,29 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: it exists already; remove it, or choose another name")
     check_writable(folder.parent)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.parent) as scratch:
-        partial = Path(scratch, folder.name)
+    with _scratch_beside(folder) as scratch:
+        partial = scratch / folder.name
         partial.mkdir()
         yield partial
         if folder.exists():
             folder.rmdir()
         partial.rename(folder)
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """Not one of tempfile's folders: they are private, and on Windows what is made in them stays private when moved."""
+    scratch = path.parent / f"{PARTIAL_PREFIX}{os.urandom(6).hex()}"
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+    except OSError as error:
+        # pydicom raises a copy of the error, without its number.
+        if code := next((e.errno for e in (error, error.__cause__) if isinstance(e, OSError) and e.errno in FULL), 0):
+            raise OSError(code, "the disk is full; free some space, or write elsewhere", str(path)) from None
+        raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

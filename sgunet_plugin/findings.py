@@ -8,6 +8,7 @@ from enum import StrEnum, auto
 class Code(StrEnum):
     # About the scan, as it was read:
     SLICE_GAP = auto()
+    SERIES_JOINED = auto()
 
     # About what the model found:
     NOTHING_FOUND = auto()

@@ -64,7 +64,7 @@ def test_one_of_several_series_is_chosen_for_an_rtstruct(sgunet, refused, phanto
     same_study = dcmread(study / "IM0000.dcm").StudyInstanceUID
     write_series(make_phantom(1)[0], study / "arterial", StudyInstanceUID=same_study, SeriesNumber=1)
     command = "segment", study, "-o", tmp_path / "x.dcm", "--format", "rtstruct", "--model", phantom_model
-    assert "[1] CT #1 axial 72×60×30 at 5.5 mm, [2] CT #2" in refused(*command)
+    assert "[1] CT axial 72×60×30 at 5.5 mm, [2] CT axial" in refused(*command)
     assert "give a folder" in refused(*command, "--series", "all")
     assert not (tmp_path / "x.dcm").exists()
     assert sgunet(*command, "--series", 2).returncode == 0
@@ -108,7 +108,7 @@ def test_a_missing_slice_and_the_regular_grid_are_both_reported(sgunet, phantom_
         ({"output": "x.dcm", "volumes": "x.dcm"}, "end its name in .csv"),
         ({"output": "x.dcm", "preview": "x.jpg"}, "end its name in .png"),
         ({"output": "x.dcm", "preview": "study/IM0000.dcm/x.png"}, "cannot write there"),
-        ({"output": "x.dcm", "series": 2}, "has no series '2'"),
+        ({"output": "x.dcm", "series": 1}, "has no series '1'"),
     ],
 )
 def test_a_bad_request_is_refused_and_writes_nothing(model, study, tmp_path, monkeypatch, options, cause):
@@ -130,8 +130,8 @@ def test_scans_that_a_seg_cannot_refer_to_are_refused(model, tmp_path):
 
 def test_other_inputs_are_told_what_to_give(model, tmp_path):
     write_volume(SCAN, tmp_path / "scan.nii.gz")
-    (tmp_path / "scan.mhd").touch()
-    for path, cause in (tmp_path, "a folder as the output"), (tmp_path / "scan.mhd", "unknown format"):
+    (tmp_path / "scan.mgz").touch()
+    for path, cause in (tmp_path, "a folder as the output"), (tmp_path / "scan.mgz", "unknown format"):
         with pytest.raises(InputError, match=cause):
             segment(path, model)
 

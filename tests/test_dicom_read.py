@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from dicom_files import make_enhanced, make_slices, oriented_grid, save, write_series
 from hypothesis import given
 from hypothesis import strategies as st
-from imagecodecs import jpeg8_encode
+from imagecodecs import htj2k_encode, jpeg2k_encode, jpeg8_encode, jpegls_encode
 from pydicom import dcmread, dcmwrite, uid
 from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
@@ -254,14 +254,14 @@ def test_blank_uids_are_read_and_folders_keep_patients_apart(tmp_path):
 def test_several_series_are_listed_without_identifiers_and_chosen(tmp_path):
     write_series(SCAN, tmp_path / "a", StudyInstanceUID="1.2", SeriesNumber=10, SeriesDescription="Phantom T2_SPIR")
     write_series(BRIGHTER, tmp_path / "b", StudyInstanceUID="1.2", SeriesNumber=9, Modality="MR")
-    listing = "[1] MR #9 axial 36×30×6 at 9 mm, [2] CT #10 axial 36×30×6 at 9 mm (t2 spir); choose with --series N"
+    listing = "[9] MR axial 36×30×6 at 9 mm, [10] CT axial 36×30×6 at 9 mm (t2 spir); choose with --series N"
     assert listing in refusal(tmp_path)
     series = find_series(tmp_path)
     assert series[0].study == series[1].study
     assert choose_series(series, "all") == series
-    assert_same(read_series(*choose_series(series, "2")))
-    for choice in ["0", "3", "-1", "liver"]:
-        with pytest.raises(InputError, match=r"has no series .*\[1\]"):
+    assert_same(read_series(*choose_series(series, "10")))
+    for choice in ["0", "1", "9.1", "-1", "liver"]:
+        with pytest.raises(InputError, match=r"has no series .*\[9\]"):
             choose_series(series, choice)
 
 
@@ -321,7 +321,7 @@ def test_a_corrupt_header_never_loses_a_slice_or_shows_a_traceback(tmp_path_fact
     [
         ({"Rows": 15}, "differs from the other slices"),
         ({"SeriesInstanceUID": "1.2"}, "differs from the other slices"),
-        ({"SamplesPerPixel": 3}, "truncated or corrupt"),
+        ({"BitsStored": 17}, "invalid BitsStored"),
         ({"ImageOrientationPatient": [0, 1, 0, 1, 0, 0]}, "differs from the other slices"),
         ({"ImagePositionPatient": ""}, "has no valid ImagePositionPatient"),
         ({"ImagePositionPatient": [0, 0, 4.5]}, "to the side"),
@@ -365,7 +365,8 @@ def test_missing_slices_keep_their_gap_and_a_large_hole_is_refused(tmp_path):
     paths = write_series(SCAN, tmp_path)
     paths[2].unlink()
     scan = read(tmp_path)
-    assert "18 mm between" in scan.header.warning and "IM0003.dcm" in scan.header.warning
+    (finding,) = scan.findings
+    assert finding.code == "slice_gap" and "18 mm between slices 2 and 3" in finding.sentence == scan.header.warning
     np.testing.assert_allclose(scan.grid.positions(0) * scan.grid.spacing[0], [0, 9, 27, 36, 45])
     regular = on_regular_grid(scan)
     assert regular.grid.matches(GRID)
@@ -436,3 +437,103 @@ def test_reading_is_quiet_and_loads_no_writer(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_reading_leaves_its_host_as_it_was_and_logs_no_header_value(tmp_path):
+    paths = write_series(SCAN, tmp_path, PatientID="SECRET " * 12, StudyInstanceUID="SECRET")
+    transcoded(paths, "JPEGLSLossless")
+    script = """if True:
+        import logging, pathlib, sys, warnings, pydicom, imagecodecs
+        from concurrent.futures import ThreadPoolExecutor
+        logging.basicConfig(level=logging.DEBUG)
+        logger, decoder = logging.getLogger("pydicom"), pydicom.pixels.get_decoder(pydicom.uid.JPEGLSLossless)
+        def state():
+            return list(warnings.filters), list(logger.filters), logger.level, decoder.available_plugins
+        before = state()
+        from sgunet_plugin.imaging.dicom import read, series
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda path: read.read_series(*series.find_series(path)), [pathlib.Path(sys.argv[1])] * 6))
+        assert state() == before
+        pydicom.uid.UID("the host's own")
+    """
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "SECRET" not in result.stderr and result.stderr.count("the host's own") == 2
+
+
+def twelve_bits(plane):
+    return plane.view(np.uint16) & 0xFFF
+
+
+SIGNED_FRAMES = {
+    "JPEG-LS": (uid.JPEGLSLossless, lambda plane: jpegls_encode(twelve_bits(plane))),
+    "JPEG-LS, sign extended": (uid.JPEGLSLossless, lambda plane: jpegls_encode(plane.view(np.uint16))),
+    "JPEG 2000": (uid.JPEG2000Lossless, lambda plane: jpeg2k_encode(plane, codecformat="j2k", bitspersample=12)),
+    "JPEG 2000, unsigned": (uid.JPEG2000Lossless, lambda plane: jpeg2k_encode(twelve_bits(plane), bitspersample=12)),
+    "JPEG 2000, unsigned and wider": (uid.JPEG2000Lossless, lambda plane: jpeg2k_encode(twelve_bits(plane))),
+    "HTJ2K": (uid.HTJ2KLossless, lambda plane: htj2k_encode(plane, reversible=True)),
+}
+
+
+def write_encoded(folder, syntax, encode):
+    slices = list(make_slices(SCAN))
+    for image, plane in zip(slices, SCAN.voxels, strict=True):
+        image.BitsStored, image.HighBit, image.file_meta.TransferSyntaxUID = 12, 11, syntax
+        image.add_new("PixelData", "OB", encapsulate([bytes(encode(plane))]))
+    save(slices, folder)
+
+
+@pytest.mark.parametrize("kind", SIGNED_FRAMES)
+def test_the_header_decides_the_sign_of_compressed_values(tmp_path, kind):
+    write_encoded(tmp_path, *SIGNED_FRAMES[kind])
+    assert_same(read(tmp_path))
+
+
+def test_what_cannot_be_decoded_is_named_for_what_it_is(tmp_path):
+    write_encoded(tmp_path, uid.JPEG2000Lossless, lambda plane: jpeg2k_encode(np.tile(plane, 2)))
+    assert "the frame's size is (30, 72), and the header's (30, 36)" in refusal(tmp_path)
+    write_encoded(tmp_path, uid.MPEG2MPML, np.ndarray.tobytes)
+    assert "is MPEG2 Main Profile / Main Level, which cannot be read" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"8.000000\\8.800000", b"8,000000\\8,800000", None),
+        (b"-154.000000", b"-154,000000", None),
+        (b"8.000000\\8.800000", b"8.000000,8.800000", "has no valid PixelSpacing"),
+        (b"S\x10DS\x04\x001.0 ", b"S\x10DS\x04\x00one ", "has no valid RescaleSlope"),
+        (b"1.2.840.10008.1.2\0", b"1_2_840_10008_1_2\0", None),
+        (b"1.2.840.10008.1.2.1", b"1_2_840_10008_1_2_1", None),
+        (b"1.2.840.10008.1.2.1", b"2.25.12345678901234", "invalid or private TransferSyntaxUID"),
+    ],
+)
+def test_mangled_values_are_read_or_named(tmp_path, old, new, cause):
+    slices = list(make_slices(SCAN))
+    for image in slices if old.endswith(b"\0") else ():
+        image.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+    for path in save(slices, tmp_path):
+        assert old in path.read_bytes()
+        path.write_bytes(path.read_bytes().replace(old, new, 1))
+    if cause:
+        assert cause in refusal(tmp_path) and "corrupt" not in refusal(tmp_path).replace(str(tmp_path), "")
+    else:
+        assert_same(read(tmp_path))
+
+
+@pytest.mark.parametrize("stored_as_negative", [True, False])
+def test_monochrome1_mr_is_read_as_signal(tmp_path, stored_as_negative):
+    signal = Volume((SCAN.voxels.clip(-200, 300) + 200).astype(np.uint16), GRID)
+    slices = list(make_slices(Volume(4095 - signal.voxels, GRID) if stored_as_negative else signal, Modality="MR"))
+    for image in slices:
+        image.PhotometricInterpretation = "MONOCHROME1"
+    save(slices, tmp_path)
+    assert_same(read(tmp_path), signal)
+
+
+def test_a_file_that_changes_after_it_is_listed_is_not_misread(tmp_path):
+    write_series(SCAN, tmp_path)
+    (series,) = find_series(tmp_path)
+    write_series(SCAN, tmp_path, SeriesDescription="longer")
+    with pytest.raises(InputError, match=r"IM0000\.dcm"):
+        read_series(series)

@@ -151,6 +151,15 @@ def test_codes_are_the_standards_own_and_unknown_names_claim_nothing():
         assert getattr(codes.SCT, code.meaning.title().replace(" ", "")).value == code.value
     assert [code.meaning for code in organs.coding("Adrenal (L)")[1:]] == ["Adrenal gland", "Left"]
     assert organs.coding("liver tumor").kind.meaning == "Neoplasm"
+    for name in (
+        "kidney without tumour",
+        "Kidney (excl. cyst)",
+        "kidney_no_tumor",
+        "kidney w/o mass",
+    ):
+        assert organs.coding(name).kind.meaning == "Kidney"
+    assert organs.coding("kidney without tumour, left").laterality.meaning == "Left"
+    assert organs.coding("non-tumour").kind == organs.TISSUE
     assert {organs.coding(name).kind for name in ["", "left", "left liver", "kidney stent"]} == {organs.TISSUE}
 
 

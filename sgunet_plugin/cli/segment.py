@@ -14,10 +14,10 @@ EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", type=Path, help="a .nii, .nii.gz, .nrrd or .mha scan; a DICOM folder, zip or file; a folder of those")
+    add("input", type=Path, help="a NIfTI, NRRD or MetaImage scan; a DICOM folder, zip or file; a folder of those")
     add("-o", "--output", required=True, help="the mask, whose suffix picks the format (.dcm: SEG); a cohort's folder")
     add("--model", help="ct, mr, or a model.onnx or its folder; default: by Modality for DICOM, else ct")
-    add("--series", metavar="N|all", help="which of a DICOM study's usable series, as numbered when they are listed")
+    add("--series", metavar="N|all", help="a DICOM SeriesNumber; N.1, N.2 where one series holds several scans")
     add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm; or the format of a cohort's masks")
     add("--volumes", type=Path, metavar="X.csv", help="also write each organ's millilitres and mean intensity")
     add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")

@@ -38,11 +38,11 @@ class Entry:
         if self.kind == "volume":
             yield Scan(self.name, self.origin, [self.origin])
             return
-        from sgunet_plugin.imaging.dicom.series import choose_series, survey, usable_series
+        from sgunet_plugin.imaging.dicom.series import choose_series, numbered, survey, usable_series
         from sgunet_plugin.imaging.dicom.stacks import group_by
 
         found = survey(self.origin, [Source(Path(path)) for path in self.paths] if self.kind == "study" else None)
-        numbers = {series: number for number, series in enumerate(usable_series(self.origin, found), 1)}
+        numbers = {series: number for number, series in numbered(usable_series(self.origin, found)).items()}
         for study in group_by(numbers, lambda series: series.study):
             try:
                 chosen = choose_series(study, choice)
@@ -121,7 +121,7 @@ def _with_unique_names(entries: list[Entry], root: Path) -> list[Entry]:
         renamed = []
         for entry in entries:
             name = _folded(entry.name)
-            like_a_series = (match := re.fullmatch(r"(.*)_series\d+", name, re.DOTALL)) and match[1] in dicom
+            like_a_series = (match := re.fullmatch(r"(.*)_series-?[\d.]+", name, re.DOTALL)) and match[1] in dicom
             clashes = counts[name] > 1 or like_a_series or len(os.fsencode(entry.name)) > MAX_NAME_BYTES
             renamed.append(_with_digest(entry, root) if clashes else entry)
         if renamed == entries:

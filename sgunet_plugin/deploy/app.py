@@ -12,7 +12,7 @@ from monai.deploy.core import Application, Operator, OperatorSpec
 
 from sgunet_plugin.files import check_writable
 from sgunet_plugin.findings import Finding
-from sgunet_plugin.imaging.dicom.series import choose_series, find_series
+from sgunet_plugin.imaging.dicom.series import choose_series, find_series, numbered
 from sgunet_plugin.inference.job import segment_scan
 from sgunet_plugin.inference.scans import Scan
 from sgunet_plugin.reports.outputs import Outputs
@@ -46,8 +46,9 @@ class SelectSeriesOperator(_Step):
         spec.output("scans")
 
     def work(self, op_input: Any, op_output: Any) -> None:
-        chosen = choose_series(find_series(self._source), self._series)
-        names = [f"{NAME}_series{number}" for number in range(1, len(chosen) + 1)] if len(chosen) > 1 else [NAME]
+        found = find_series(self._source)
+        chosen, numbers = choose_series(found, self._series), {one: n for n, one in numbered(found).items()}
+        names = [f"{NAME}_series{numbers[one]}" for one in chosen] if len(chosen) > 1 else [NAME]
         op_output.emit([Scan(n, self._source, series=one) for n, one in zip(names, chosen, strict=True)], "scans")
 
 

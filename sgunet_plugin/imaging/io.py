@@ -9,7 +9,9 @@ from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import atomic_output
 from sgunet_plugin.imaging.volume import Volume
 
-SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+WRITTEN_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+#: The others are headers, whose voxels are in a second file.
+SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".hdr", ".hdr.gz")
 MAX_LABEL = np.iinfo(np.uint16).max
 
 
@@ -18,14 +20,15 @@ def volume_suffix(path: Path) -> str | None:
 
 
 def volume_stem(path: Path) -> str:
-    """The name without its format's suffix; other dots stay."""
-    return path.name[: -len(checked_suffix(path))]
+    """The name without its format's suffix, which is `.seg.nrrd` for 3D Slicer's labels; other dots stay."""
+    suffix = ".seg.nrrd" if path.name.lower().endswith(".seg.nrrd") else checked_suffix(path)
+    return path.name[: -len(suffix)]
 
 
-def checked_suffix(path: Path) -> str:
+def checked_suffix(path: Path, allowed: tuple[str, ...] = SUFFIXES) -> str:
     suffix = volume_suffix(path)
-    if suffix is None:
-        raise InputError(f"{path}: unknown format; the name must end in one of {', '.join(SUFFIXES)}")
+    if suffix is None or suffix not in allowed:
+        raise InputError(f"{path}: unknown format; the name must end in one of {', '.join(allowed)}")
     return suffix
 
 
@@ -38,7 +41,7 @@ def read_volume(path: Path) -> Volume:
     with blaming(path):
         if not path.exists():
             raise InputError("no such file; check the path")
-        if checked_suffix(path).startswith(".nii"):
+        if checked_suffix(path).startswith((".nii", ".hdr")):
             from sgunet_plugin.imaging.nifti import read_nifti
 
             return read_nifti(path)
@@ -63,7 +66,7 @@ def read_mask(path: Path) -> Volume:
 
 
 def write_volume(volume: Volume, path: Path) -> None:
-    suffix = checked_suffix(path)
+    suffix = checked_suffix(path, WRITTEN_SUFFIXES)
     with atomic_output(path, f"volume{suffix}") as partial:
         if suffix.startswith(".nii"):
             from sgunet_plugin.imaging.nifti import write_nifti

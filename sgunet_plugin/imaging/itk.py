@@ -1,26 +1,21 @@
 """NRRD and MHA files, and images in memory, through SimpleITK."""
 
+import errno
 import math
-import re
+import os
+import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from isal import isal_zlib
 
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.itk_files import TextHeader
 from sgunet_plugin.imaging.organs import colour
 from sgunet_plugin.imaging.volume import LPS_TO_RAS, REVERSE_AXES, Grid, Volume, check_size
-
-IMAGE_IO = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
-HEADER_END = {".nrrd": re.compile(rb"\n\r?\n"), ".mha": re.compile(rb"(?i)ElementDataFile *= *LOCAL *\r?\n")}
-ORIENTATION = re.compile(rb"(?im)^ *(space directions:|(TransformMatrix|Orientation|Rotation) *=)")
-COMPRESSED = re.compile(rb"(?im)^(encoding: *gz|CompressedData *= *[T1])")
-NOT_PLAIN_BYTES = re.compile(rb"(?im)^(encoding:(?! *(gz|raw))|data ?file:|(line|byte) ?skip:|BinaryData *= *[F0])")
-GZIP_OR_ZLIB = 32 + 15
-CHUNK_BYTES = 1 << 20
 
 
 class _Pixels:
@@ -32,49 +27,36 @@ class _Pixels:
 
 
 def read_itk(path: Path) -> Volume:
-    reader = sitk.ImageFileReader()
-    reader.SetFileName(str(path))
-    reader.SetImageIO(IMAGE_IO[path.suffix.lower()])
     try:
+        header = TextHeader(path)
+        reader = sitk.ImageFileReader()
+        reader.SetFileName(str(path))
+        reader.SetImageIO("NrrdImageIO" if header.is_nrrd else "MetaImageIO")
         reader.ReadImageInformation()
         grid = _grid(reader, reader.GetNumberOfComponents())
-        voxel_bytes = sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent()
-        _check_file(path, math.prod(grid.shape) * voxel_bytes)
-        return from_simpleitk(reader.Execute())
-    except (RuntimeError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
+        header.check_orientation()
+        header.check_voxels(math.prod(grid.shape) * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent())
+        grid = replace(grid, affine=np.diag([*header.millimetres(), 1]) @ grid.affine)
+        return replace(from_simpleitk(reader.Execute()), grid=grid)
+    except (RuntimeError, EOFError) as error:
         cause = str(error).strip().splitlines()[-1]
+        cause = "its header cannot be parsed" if cause.startswith("Reason:") else cause  # MetaIO quotes a stale errno
+        if "allocate" in cause or "bad_alloc" in cause:
+            raise MemoryError from None
         raise InputError(f"it is truncated, corrupt or of another format ({cause}); copy or export it again") from None
 
 
-def _check_file(path: Path, expected_bytes: int) -> None:
-    """ITK guesses a missing orientation, and returns garbage for a damaged stream since it ignores the checksum."""
-    with path.open("rb") as file:
-        start = file.read(CHUNK_BYTES)
-        end = HEADER_END[path.suffix.lower()].search(start)
-        if not ORIENTATION.search(start, 0, end.end() if end else len(start)):
-            raise InputError("its header gives no axis directions, so left and right are unknown; convert it again")
-        if end is None or NOT_PLAIN_BYTES.search(start, 0, end.end()):
-            return
-        found = path.stat().st_size - file.seek(end.end())
-        if COMPRESSED.search(start, 0, end.end()):
-            stream, found = isal_zlib.decompressobj(GZIP_OR_ZLIB), 0
-            while not stream.eof and found <= expected_bytes:
-                chunk = stream.unconsumed_tail or file.read(CHUNK_BYTES)
-                count = len(stream.decompress(chunk, CHUNK_BYTES))
-                if not (chunk or count or stream.eof):
-                    raise EOFError("its compressed voxels end early")
-                found += count
-            if found > expected_bytes:
-                raise EOFError("it holds more voxels than its header says")
-    if found < expected_bytes:
-        raise EOFError(f"{found:,} of {expected_bytes:,} bytes of voxels")
-
-
 def write_itk(volume: Volume, path: Path) -> None:
+    """ITK overlooks an error in its last writes, so the file is checked to its end."""
+    image = to_simpleitk(volume)
     try:
-        sitk.WriteImage(to_simpleitk(volume), str(path), useCompression=True, compressionLevel=1)
-    except RuntimeError as error:
-        raise OSError(f"writing failed: {str(error).strip().splitlines()[-1]}") from None
+        sitk.WriteImage(image, str(path), useCompression=True, compressionLevel=1)
+        TextHeader(path).check_voxels(image.GetNumberOfPixels() * image.GetSizeOfPixelComponent())
+    except (RuntimeError, EOFError) as error:
+        if shutil.disk_usage(path.parent).free < volume.voxels.nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+        cause = str(error).strip().splitlines()[-1]
+        raise OSError(f"writing failed ({cause}); check the disk and your quota, or write elsewhere") from None
 
 
 def from_simpleitk(image: sitk.Image) -> Volume:

@@ -1,7 +1,7 @@
 """NIfTI through nibabel's headers and ISA-L's gzip, which is several times faster than zlib's."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -15,9 +15,11 @@ from sgunet_plugin.imaging.organs import colour
 from sgunet_plugin.imaging.volume import REVERSE_AXES, Grid, Volume, by, check_size
 
 CHUNK_BYTES = 1 << 20
+GZIP_START = b"\x1f\x8b"
 MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's unit code: metres and micrometres
+ANALYZE = "it is Analyze 7.5, which has no orientation, so left and right are unknown; convert the original to NIfTI"
 DAMAGE: Any = (
-    *(EOFError, KeyError, ValueError, igzip.BadGzipFile, isal_zlib.error),
+    *(EOFError, ValueError, OverflowError, igzip.BadGzipFile, isal_zlib.error),
     *(nib.spatialimages.HeaderDataError, nib.wrapstruct.WrapStructError),
 )
 GEOMETRY_FIELDS = (
@@ -39,9 +41,14 @@ def read_nifti(path: Path) -> Volume:
 def opened(path: Path) -> Iterator[tuple[Any, Any]]:
     """The file, at its first voxel, and its header."""
     try:
-        with _open(path, "rb") as file:
+        with ExitStack() as files:
+            file = files.enter_context(_open(path))
             header = _read_header(file)
-            file.seek(max(header.get_data_offset(), header.single_vox_offset))
+            if header["magic"] == header.pair_magic and not path.name.lower().endswith((".nii", ".nii.gz")):
+                file = files.enter_context(_open(_voxel_file(path)))
+                file.seek(header.get_data_offset())
+            else:
+                file.seek(max(header.get_data_offset(), header.single_vox_offset))
             yield file, header
             file.read(CHUNK_BYTES)  # gzip compares its checksum only on reaching the end
     except InputError:
@@ -51,7 +58,7 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def write_nifti(volume: Volume, path: Path) -> None:
-    with _open(path, "wb") as file:
+    with igzip.IGzipFile(path, "wb", compresslevel=1, mtime=0) if path.suffix == ".gz" else path.open("wb") as file:
         header = _new_header(volume)
         header.write_to(file)
         file.write(bytes(header.get_data_offset() - file.tell()))
@@ -60,6 +67,9 @@ def write_nifti(volume: Volume, path: Path) -> None:
 
 
 def from_nibabel(image: Any) -> Volume:
+    is_analyze = isinstance(image, nib.AnalyzeImage) and not isinstance(image, nib.Nifti1Pair)
+    if is_analyze and np.allclose(image.affine, image.header.get_base_affine()):
+        raise InputError(ANALYZE)
     # An image's affine can be edited without its header; building it anew brings the two together.
     kind = type(image) if isinstance(image, nib.Nifti1Pair) else nib.Nifti1Image
     header = kind(image.dataobj, image.affine, image.header).header
@@ -73,10 +83,19 @@ def to_nibabel(volume: Volume) -> nib.Nifti1Image:
     return kind(volume.voxels.T, header.get_best_affine(), header)
 
 
-def _open(path: Path, mode: str) -> Any:
-    if path.suffix.lower() == ".gz":
-        return igzip.IGzipFile(path, mode, compresslevel=1, mtime=0)
-    return path.open(mode)
+def _open(path: Path) -> Any:
+    """By its content, since browsers and archives often unpack a file, or pack it, and keep its name."""
+    with path.open("rb") as file:
+        compressed = file.read(len(GZIP_START)) == GZIP_START
+    return igzip.IGzipFile(path, "rb") if compressed else path.open("rb")
+
+
+def _voxel_file(header: Path) -> Path:
+    stem = header.name[: header.name.lower().rindex(".hdr")]
+    for suffix in (".img", ".img.gz", ".IMG", ".IMG.GZ"):
+        if (path := header.with_name(stem + suffix)).is_file():
+            return path
+    raise InputError(f"its voxels, {stem}.img, are missing; put that file beside it")
 
 
 def _read_header(file: Any) -> nib.Nifti1Header:
@@ -88,11 +107,15 @@ def _read_header(file: Any) -> nib.Nifti1Header:
             header = kind.from_fileobj(file, check=False)
             header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
             return header
+    if nib.AnalyzeHeader.may_contain_header(start):
+        raise InputError(ANALYZE)
     raise EOFError("no header" if start else "the file is empty")
 
 
 def grid_of(header: Any) -> Grid:
     shape = check_size(header.get_data_shape())
+    if int(header["datatype"]) not in nib.nifti1.data_type_codes.value_set():
+        raise InputError(f"its header's datatype, {header['datatype']}, is none of NIfTI's; convert it again")
     if header.get_data_dtype().kind not in "iuf":
         raise InputError(f"its voxels are {header.get_value_label('datatype')}; give a scan with one value per voxel")
     if not np.all(np.abs(header["pixdim"][1:4]) > 0):

@@ -12,6 +12,8 @@ _COLOURS = {
     "pancreas": (240, 228, 66),
 }
 _SIDES = {"left": "left", "l": "left", "right": "right", "r": "right"}
+_QUALIFIER = re.compile(r"(?i)\b(?:with|without|w/o|wo|no|minus|less|plus|except|(?:ex|in)cl(?:uding)?)\b")
+_NOT_ONLY = {"non", "not", "and"}
 GOLDEN_RATIO = 0.618
 
 
@@ -90,14 +92,15 @@ def colour(name: str, value: int) -> tuple[int, int, int]:
 
 def coding(name: str) -> Coding:
     """The codes for a label's name. One that is not known is plain tissue, which claims nothing false."""
-    words = canonical_name(name).split("_")
-    side = _LATERALITIES.get(words[0])
-    organ = "_".join(words[bool(side) :])
+    side = _LATERALITIES.get(canonical_name(name).partition("_")[0])
+    # In `kidney without tumour` and `liver with cysts`, what follows only qualifies the organ.
+    words = canonical_name(_QUALIFIER.split(name.replace("_", " "))[0]).split("_")
+    organ = "_".join(word for word in words if word not in _LATERALITIES)
     organ, last_word = (_SYNONYMS.get(term, term) for term in (organ, words[-1]))
     if organ in _PAIRED_ORGANS:
         return Coding(ANATOMICAL_STRUCTURE, _PAIRED_ORGANS[organ], side)
     if organ in _ORGANS and not side:
         return Coding(ANATOMICAL_STRUCTURE, _ORGANS[organ])
-    if last_word in _ABNORMALITIES:
+    if last_word in _ABNORMALITIES and _NOT_ONLY.isdisjoint(words):
         return Coding(ABNORMAL_STRUCTURE, _ABNORMALITIES[last_word])
     return Coding(TISSUE, TISSUE)

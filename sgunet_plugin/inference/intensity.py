@@ -1,5 +1,7 @@
 """Which values a model can read, and the window that maps them to 0–1."""
 
+from functools import partial
+
 import numpy as np
 
 from sgunet_plugin.errors import InputError
@@ -35,11 +37,8 @@ def sample_values(scan: Volume) -> np.ndarray:
 
 
 def looks_like_hounsfield(values: np.ndarray) -> bool:
-    values = values[values > LOWEST_AIR_HU]
-
-    def share(low: float, high: float) -> float:
-        return np.count_nonzero((values >= low) & (values <= high)) / max(1, len(values))
-
+    values, padding = values[values > LOWEST_AIR_HU], values[values <= LOWEST_AIR_HU]
+    share = partial(_share, values)
     tissue, shifted = share(*SOFT_TISSUE_HU), share(*SHIFTED_TISSUE_HU)
     if min(tissue, share(LOWEST_AIR_HU, AIR_OR_FAT_HU)) < MIN_SHARE:
         return False
@@ -47,7 +46,45 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
     if share(LOWEST_AIR_HU, AIR_HU) < MIN_SHARE and shifted > MAX_SHIFTED_SHARE:
         return False
     body = values[values > max(values.min(), LOWEST_FAT_HU)]
-    return 2 * int(np.count_nonzero(body <= HIGHEST_TYPICAL_HU)) > len(body)
+    return 2 * int(np.count_nonzero(body <= HIGHEST_TYPICAL_HU)) > len(body) and not _is_rescaled(values, padding)
+
+
+def _is_rescaled(values: np.ndarray, padding: np.ndarray) -> bool:
+    """A CT has air at -1000 unless it was clipped or cropped. These tell that from a rescaled CT or a signed MR."""
+    air, floor = _share(values, -1200, AIR_HU), float(values.min())
+    deep = np.concatenate([padding, values[values < -1200]])
+    # Padding has one value, and stretched air has noise.
+    noisy = len(deep) and np.mean(deep == np.median(deep)) < 0.8
+    if noisy and np.count_nonzero(deep > deep.min()) > max(0.1 * (len(values) + len(padding)), air * len(values)):
+        return True
+    if air >= max(MIN_SHARE, _share(values, AIR_HU, -400) / 4):
+        return False
+    if abs(floor - round(floor)) > 0.01 and abs(values.mean()) < 0.15 * values.std():
+        return True  # standardised: a window would start at a whole number
+    fat, beside_fat = _share(values, -125, -75), max(_share(values, -180, -130), _share(values, -70, -20))
+    if _share(values, floor, floor) < MIN_SHARE and _share(values, AIR_HU, LOWEST_FAT_HU) > max(fat / 2, air, 0.02):
+        return fat < 1.5 * beside_fat  # as much below fat as a signed map has, and no peak of fat
+    is_windowed = _share(values, values.max(), np.inf) > MIN_SHARE / 10
+    is_floored = floor > -250 and floor % 25 == 0 and np.median(values[values > AIR_OR_FAT_HU]) > 15
+    # Air that a scale has put there makes a far narrower peak than fat does.
+    is_broad = np.histogram(values, 10, (-125, -75))[0].max() < 0.3 * fat * len(values)
+    has_fat = fat > max(MIN_SHARE, 0.6 * beside_fat) and (floor < -140 or is_broad)
+    if is_windowed or is_floored or has_fat:
+        return False
+    return _has_unclipped_shape(values) or _has_unclipped_shape(values[values > floor])
+
+
+def _has_unclipped_shape(values: np.ndarray) -> bool:
+    """Whether a scale exists that gives air at the bottom, a narrow peak of tissue far above, and little between."""
+    air, top = np.percentile(values, [2, 98])
+    tissue = np.median(values[values >= (air + top) / 2])
+    edges = air + (tissue - air) * np.array([0.19, 0.72, 1.2])  # -800, -250 and 250 HU
+    below, gap, body, bone = np.bincount(np.searchsorted(edges, values), minlength=4)
+    return bool(below > gap and body > max(2 * gap, 3 * bone))
+
+
+def _share(values: np.ndarray, low: float, high: float) -> float:
+    return np.count_nonzero((values >= low) & (values <= high)) / max(1, len(values))
 
 
 def lacks_its_intercept(values: np.ndarray) -> bool:
@@ -67,15 +104,17 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
         if np.mean((values > LOWEST_AIR_HU) & (values < AIR_HU)) > 1 - 2 * MIN_SHARE:
             raise InputError("nearly all of it is air; give a scan of the body, or crop this one to it")
-        remedy = ADD_INTERCEPT if lacks_its_intercept(values) else "give the original CT or, for MR, --model mr"
+        original = "give the original CT, not a rescaled one" + ("" if scan.modality else ", or for MR use --model mr")
+        remedy = ADD_INTERCEPT if lacks_its_intercept(values) else original
         raise InputError(f"its values, {found}, are not the Hounsfield units of a body; {remedy}")
     if channel.rule != "percentile":
         return channel.window
     # The lowest value is padding or masked background, whose amount says nothing about the tissue.
     signal = values[values > values.min()]
-    if modality == "MR" and looks_like_hounsfield(values) and np.percentile(signal, 2) < AIR_OR_FAT_HU * 2:
+    may_be_ct = modality == "MR" and scan.modality != "MR"
+    if may_be_ct and looks_like_hounsfield(values) and np.percentile(signal, 2) < AIR_OR_FAT_HU * 2:
         raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; use --model ct")
-    if modality == "MR" and scan.modality != "MR" and lacks_its_intercept(values):
+    if may_be_ct and lacks_its_intercept(values):
         raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; {ADD_INTERCEPT}")
     low, high = np.percentile(signal, channel.window)
     return float(low if low < high else values.min()), float(high)

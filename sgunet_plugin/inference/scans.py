@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.io import SUFFIXES, read_volume, volume_stem, volume_suffix
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.channels import channel_files
@@ -16,10 +15,7 @@ if TYPE_CHECKING:
     from sgunet_plugin.imaging.dicom.series import Series
 
 #: Formats that users may mistake for ones that we read. Any other file may be DICOM, which needs no suffix.
-FOREIGN_SUFFIXES = {
-    *(".gz", ".bz2", ".xz", ".tar", ".npy", ".npz", ".png", ".tif"),
-    *(".mhd", ".nhdr", ".hdr", ".mgz", ".mnc"),
-}
+FOREIGN_SUFFIXES = {".gz", ".bz2", ".xz", ".tar", ".npy", ".npz", ".png", ".tif", ".mgz", ".mnc"}
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,7 @@ class Scan:
         if self.series:
             from sgunet_plugin.imaging.dicom.read import read_series
 
-            scan = read_series(self.series)
-            return scan.noting(Finding(Code.SLICE_GAP, scan.header.warning)) if scan.header.warning else scan
+            return read_series(self.series)
         return read_image(self.images[0])
 
     def other_channels(self, channels: int) -> Sequence[Any]:
@@ -76,6 +71,8 @@ def as_scan(scan: Any, series: int | str | None = None) -> Scan:
 
 def find_scan(path: Path, series: str | None = None) -> Scan:
     """The one scan in a volume file, or in a DICOM file, folder or zip, where `series` chooses among several."""
+    if path.suffix == ".img" and path.with_suffix(".hdr").is_file():
+        path = path.with_suffix(".hdr")
     if volume_suffix(path) and not path.is_dir():
         return Scan(volume_stem(path), path, [path])
     if path.suffix.lower() in FOREIGN_SUFFIXES and not path.is_dir():

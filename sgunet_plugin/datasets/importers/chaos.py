@@ -4,13 +4,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from natsort import natsort_key
 from PIL.PngImagePlugin import PngImageFile
 
 from sgunet_plugin.datasets.importers import published
 from sgunet_plugin.datasets.importers.alignment import aligned
 from sgunet_plugin.datasets.importers.published import NUMBER, Content, Published, by_patient
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.dicom.sources import Source, by_number
+from sgunet_plugin.imaging.dicom.sources import Source
 from sgunet_plugin.imaging.volume import by
 
 #: Under a patient's folder: the slices and the masks.
@@ -57,8 +58,8 @@ def _read(slices: list[Source], masks: list[Source] | None, greys: dict, notes: 
     for label, (low, high) in enumerate([(0, 0), *greys.values()]):
         table[low : high + 1] = label
     # Masks follow the order of the slices' file names, whichever way those run through the patient.
-    masks = sorted(masks, key=lambda mask: by_number(mask.name.name))
-    masks = [masks[rank] for rank in published.ranks([by_number(name) for name in names])]
+    masks = sorted(masks, key=lambda mask: natsort_key(mask.name.name))
+    masks = [masks[rank] for rank in published.ranks([natsort_key(name) for name in names])]
     labels = np.empty(scan.grid.shape, np.uint8)
     for plane, mask in zip(labels, masks, strict=True):
         picture = _read_png(mask, plane.shape)

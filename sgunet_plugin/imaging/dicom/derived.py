@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
-from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, PersonName
+from pydicom import DataElement, Dataset, FileMetaDataset, config, dcmwrite, uid
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, PersonName, validate_value
 
 from sgunet_plugin import __version__
 from sgunet_plugin.errors import InputError
@@ -53,6 +53,7 @@ OPTIONAL = (
     "DeidentificationMethodCodeSequence",
     "StudyDescription",
 )
+ENUMERATED = {"PatientSex": ["M", "F", "O"], "PatientIdentityRemoved": ["YES", "NO"]}
 
 
 def check_references(scan: Volume, rtstruct: bool = False) -> None:
@@ -72,6 +73,8 @@ def check_references(scan: Volume, rtstruct: bool = False) -> None:
     }
     if lacking := [name for name, uids in needed.items() if not all(re.fullmatch(r"[0-9.]{1,64}", u) for u in uids)]:
         raise InputError(f"{kind} cannot refer to a scan with a blank or invalid {', '.join(lacking)}; {remedy}")
+    if len({image.key for image in slices}) > 1:
+        raise InputError(f"{kind} cannot refer to slices with a series or frame of reference UID each; {remedy}")
     if len({(image.sop_uid, image.frame) for image in slices}) < len(slices):
         raise InputError(f"{kind} cannot refer to slices that share a SOPInstanceUID; {remedy}")
 
@@ -157,11 +160,20 @@ def new_instance(mask: Volume) -> Dataset:
         SoftwareVersions=__version__,
     )
     for keyword in REQUIRED + OPTIONAL:
-        with suppress(Exception):  # a value that pydicom cannot convert, such as a weight of "unknown", is left out
+        with suppress(Exception):  # an invalid value, such as a weight of "unknown" or an age of "45", is left out
             if value := header.dataset.get(keyword):
+                _check_value(header.dataset[keyword])
                 # A name as read remembers the scan's character set.
                 setattr(dataset, keyword, str(value) if isinstance(value, PersonName) else deepcopy(value))
     return dataset
+
+
+def _check_value(element: DataElement) -> None:
+    """Names and IDs are copied even if they break the standard, since a PACS files the result by them."""
+    if element.VR in ("AS", "CS", "DA", "DS", "TM"):
+        validate_value(element.VR, str(element.value), config.RAISE)
+    if element.value not in ENUMERATED.get(element.keyword, [element.value]):
+        raise ValueError(element.keyword)
 
 
 def save(dataset: Dataset, path: Path, transfer_syntax: uid.UID, names: dict[int, str]) -> None:

@@ -1,33 +1,31 @@
 """What one file's header says about the slices in it."""
 
-import logging
-import warnings
-import zlib
+import re
 from dataclasses import dataclass
-from functools import cache
-from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydicom import Dataset, uid
-from pydicom.filereader import read_dataset, read_partial, read_preamble
-from pydicom.tag import Tag
 
-from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.dicom.elements import (
+    DAMAGED,
+    PixelData,
+    Unusable,
+    is_other_object,
+    numbers,
+    quiet_pydicom,
+    read_header,
+    text,
+    unreadable,
+)
 from sgunet_plugin.imaging.dicom.sources import Source
 from sgunet_plugin.imaging.volume import by
 
-# pydicom's complaints about off-standard values quote them, and they may identify the patient.
-warnings.filterwarnings("ignore", module="pydicom")
-logging.getLogger("pydicom").setLevel(logging.CRITICAL)
-
-#: Most headers end within the first of these. The last is the limit, and also what a deflated file may expand to.
-HEADER_BYTES = (2**14, 2**18, 2**22, 2**26)
-PIXEL_TAGS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
-#: For a file with no meta header, by whether its value representations are implicit.
-BARE_SYNTAXES: dict[bool | None, uid.UID] = {True: uid.ImplicitVRLittleEndian, False: uid.ExplicitVRLittleEndian}
 NOT_SCANS = {"SEG", "RTDOSE", "RTIMAGE", "RTPLAN", "RTSTRUCT", "SR", "PR", "KO", "DOC"}
-NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "PROJECTION IMAGE"}
+NOT_SLICES = {"LOCALIZER", "SCREEN SAVE"}
+#: In ImageType, as the vendors write it, or in VolumeBasedCalculationTechnique.
+PROJECTION = re.compile(r"(?<![A-Z])(MIP|MINIP|(MAX|MIN)_IP|VRT|(VOLUME|SURFACE)_RENDER|PROJECTION IMAGE)(?![A-Z])")
+IS_PROJECTION = "is a MIP or another thick projection, in which organs look too large; give the original slices"
 #: What may tell apart scans that share a series, most telling first, and what a listing calls it.
 DISTINCTIONS = {
     "EchoNumbers": "echo",
@@ -38,11 +36,17 @@ DISTINCTIONS = {
     "TemporalPositionIdentifier": "phase",
     "TemporalPositionIndex": "phase",
     "DiffusionBValue": "b",
+    "ContrastBolusAgentPhase": "contrast",
+    "ConvolutionKernel": "kernel",
     "AcquisitionNumber": "acquisition",
+    "FrameAcquisitionNumber": "acquisition",
     "StackID": "stack",
     "TriggerTime": "trigger",
-    "ConvolutionKernel": "kernel",
+    "NominalCardiacTriggerDelayTime": "trigger",
+    "DimensionIndexValues": "index",
 }
+#: When a slice was taken, most telling first, and how many digits of a date come before the time.
+CLOCKS = {"FrameAcquisitionDateTime": 8, "AcquisitionTime": 0, "AcquisitionDateTime": 8, "ContentTime": 0}
 FUNCTIONAL_GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -53,8 +57,10 @@ FUNCTIONAL_GROUPS = (
     "MRDiffusionSequence",
     "MRImageFrameTypeSequence",
     "CTImageFrameTypeSequence",
+    "CTReconstructionSequence",
+    "ContrastBolusUsageSequence",
+    "CardiacSynchronizationSequence",
 )
-_tag = cache(Tag)
 
 
 class SeriesKey(NamedTuple):
@@ -72,7 +78,11 @@ class SeriesKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Slice:
-    """One image, or frame `frame` of a multi-frame one. Geometry is DICOM's: LPS, and spacing by (row, column)."""
+    """One image, or frame `frame` of a multi-frame one. Geometry is DICOM's: LPS, and spacing by (row, column).
+
+    `time` is in seconds since midnight. It and `thickness` are 0 where the header lacks them.
+    `distinctions` holds the value, or "", of each keyword in `DISTINCTIONS`.
+    """
 
     source: Source
     frame: int | None
@@ -84,126 +94,77 @@ class Slice:
     spacing: np.ndarray
     position: np.ndarray
     orientation: np.ndarray
+    thickness: float
+    time: float
     rescale: tuple[float, float]
     has_intercept: bool
-    pixel_type: tuple[str, str]
-    transfer_syntax: uid.UID
+    pixels: PixelData
     distinctions: dict[str, str]
 
-
-class Unusable(InputError):
-    """A file that gives no slice. It is `harmless` if it cannot be a lost slice of a scan."""
-
-    def __init__(self, cause: str, series_uid: str = "", harmless: bool = False, dicom: bool = True) -> None:
-        super().__init__(cause)
-        self.series_uid, self.harmless, self.dicom = series_uid, harmless, dicom
+    @property
+    def is_original(self) -> bool:
+        return "ORIGINAL" in self.distinctions["ImageType"]
 
 
-DAMAGED = "is truncated or corrupt; copy or export it again, or remove it"
-
-
+@quiet_pydicom()
 def read_slices(source: Source) -> list[Slice]:
     """The slices in a file, or none for a report, scout, segmentation and the like. Raises `Unusable`."""
     try:
         header = read_header(source)
-        if header is None or _is_no_scan(header[0]):
+        if header is None or _is_no_scan(header.dataset):
             return []
-        dataset, has_pixels = header
-        if has_pixels:
-            return _slices(source, dataset)
-        if "Rows" not in dataset and uid.UID(_text(dataset, "SOPClassUID")).is_private and "Modality" in dataset:
+        dataset = header.dataset
+        if header.pixels:
+            return _slices(source, dataset, header.pixels)
+        if "Rows" not in dataset and uid.UID(text(dataset, "SOPClassUID")).is_private and "Modality" in dataset:
             return []  # a vendor's raw data or settings
         # Only if a later element follows is the UID known to be whole.
-        raise Unusable(DAMAGED, _text(dataset, "SeriesInstanceUID") if "Rows" in dataset else "")
+        series_uid = text(dataset, "SeriesInstanceUID") if "Rows" in dataset else ""
+        raise Unusable(
+            "is truncated or corrupt, or was saved without its pixels; export it again, or remove it", series_uid
+        )
     except Unusable:
         raise
-    except OSError as error:
-        raise Unusable(f"cannot be read ({error.strerror}); copy it again" if error.errno else DAMAGED) from None
-    except Exception:  # pydicom and zipfile fail in many ways on damaged bytes
-        raise Unusable(DAMAGED) from None
-
-
-def read_header(source: Source) -> tuple[Dataset, bool] | None:
-    """The elements before the pixel data, and whether there is any; None if the file says that it is no image."""
-    last_tag = None
-
-    def at_end(tag: int, vr: str | None, length: int) -> bool:
-        nonlocal last_tag
-        last_tag = int(tag)
-        return last_tag in PIXEL_TAGS or last_tag == 0  # a run of zeros would parse as countless elements
-
-    with source.open() as file:
-        head = file.read(HEADER_BYTES[0])
-        if head[128:132] != b"DICM" and head[:2] not in (b"\x02\x00", b"\x08\x00"):
-            raise Unusable(DAMAGED if head else "is empty; copy or export it again, or remove it", dicom=False)
-        meta, start = _file_meta(head)
-        if _is_other_object(uid.UID(_text(meta, "MediaStorageSOPClassUID"))):
-            return None
-        if not any(head[start : start + 8]):
-            raise Unusable(DAMAGED)
-        if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
-            head += file.read(HEADER_BYTES[-1])
-            inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-            if len(inflater.decompress(head[start:], HEADER_BYTES[-1])) == HEADER_BYTES[-1]:
-                raise Unusable(f"inflates past {HEADER_BYTES[-1] // 2**20} MiB, the limit; export it uncompressed")
-        for size in HEADER_BYTES:
-            head += file.read(max(size - len(head), 0))
-            whole = len(head) < size
-            try:
-                dataset = read_partial(BytesIO(head), at_end, force=True)
-            except Exception:
-                if whole:
-                    raise
-                continue
-            if whole or last_tag in PIXEL_TAGS or last_tag == 0:
-                return dataset, last_tag in PIXEL_TAGS
-    raise Unusable(f"has a header of over {HEADER_BYTES[-1] // 2**20} MiB, the limit; remove it")
+    except Exception as error:  # pydicom and zipfile fail in many ways on damaged bytes
+        raise Unusable(unreadable(error) or DAMAGED) from None
 
 
 def is_screenshot(key: SeriesKey) -> bool:
     return "Secondary Capture" in uid.UID(key.sop_class).name
 
 
-def _file_meta(head: bytes) -> tuple[Dataset, int]:
-    """The file meta elements, and where they end."""
-    stream = BytesIO(head)
-    read_preamble(stream, force=True)
-    meta = read_dataset(stream, False, True, stop_when=lambda tag, vr, length: tag >> 16 != 2)
-    return meta, stream.tell()
-
-
-def _is_other_object(sop_class: uid.UID) -> bool:
-    return sop_class.type == "SOP Class" and "Image Storage" not in sop_class.name
-
-
 def _is_no_scan(dataset: Dataset) -> bool:
     return (
-        _is_other_object(uid.UID(_text(dataset, "SOPClassUID")))
-        or _text(dataset, "Modality") in NOT_SCANS
+        is_other_object(uid.UID(text(dataset, "SOPClassUID")))
+        or text(dataset, "Modality") in NOT_SCANS
         or not NOT_SLICES.isdisjoint(dataset.get("ImageType") or ())
     )
 
 
-def _slices(source: Source, dataset: Dataset) -> list[Slice]:
-    series_uid, sop_class = _text(dataset, "SeriesInstanceUID"), _text(dataset, "SOPClassUID")
-    if _text(dataset, "PhotometricInterpretation").startswith(("RGB", "YBR", "PALETTE")):
+def _slices(source: Source, dataset: Dataset, pixels: PixelData) -> list[Slice]:
+    series_uid, sop_class = text(dataset, "SeriesInstanceUID"), text(dataset, "SOPClassUID")
+    if text(dataset, "PhotometricInterpretation").startswith(("RGB", "YBR", "PALETTE")):
         raise Unusable("is an RGB picture; give the scanner's greyscale slices", harmless=True)
-    description = _text(dataset, "SeriesDescription")
+    if PROJECTION.search(f"{text(dataset, 'ImageType')} {text(dataset, 'VolumeBasedCalculationTechnique')}".upper()):
+        raise Unusable(IS_PROJECTION, harmless=True)
+    if "MOSAIC" in text(dataset, "ImageType"):
+        raise Unusable("is a mosaic, with many slices in one picture; convert it to NIfTI with dcm2niix", harmless=True)
+    description = text(dataset, "SeriesDescription")
     key = SeriesKey(
-        _text(dataset, "StudyInstanceUID"),
+        text(dataset, "StudyInstanceUID"),
         series_uid,
-        _text(dataset, "SeriesNumber"),
+        text(dataset, "SeriesNumber"),
         sop_class,
-        _text(dataset, "Modality"),
-        _text(dataset, "FrameOfReferenceUID"),
-        _text(dataset, "PatientID"),
+        text(dataset, "Modality"),
+        text(dataset, "FrameOfReferenceUID"),
+        text(dataset, "PatientID"),
         "" if series_uid else f"{source.name.parent}/{description}",
     )
     frames = dataset.get("PerFrameFunctionalGroupsSequence") or ()
     if _number(dataset, "NumberOfFrames", 1) > max(len(frames), 1):
         raise Unusable("has frames with no position, as a time series does; give a 3D scan", harmless=True)
     shared = _flatten(*dataset.get("SharedFunctionalGroupsSequence") or ())
-    syntax = dataset.file_meta.get("TransferSyntaxUID") or BARE_SYNTAXES[dataset.original_encoding[0]]
+    shape = (int(_vector(dataset, "Rows", 1, key)[0]), int(_vector(dataset, "Columns", 1, key)[0]))
     slices = []
     for frame, groups in enumerate(frames) if frames else [(None, Dataset())]:
         image = Dataset({**dict(dataset.items()), **shared, **_flatten(groups)}) if frames else dataset
@@ -214,23 +175,28 @@ def _slices(source: Source, dataset: Dataset) -> list[Slice]:
         if spacing.min() <= 0 or not 0.9 < np.linalg.norm(np.cross(orientation[:3], orientation[3:])) < 1.1:
             found = f"a pixel spacing of {by(spacing)} mm and an orientation of {orientation.round(2).tolist()}"
             raise Unusable(f"has {found}; correct its header", series_uid)
+        slope, intercept = (
+            float(_vector(image, keyword, 1, key)[0]) if numbers(image, keyword) else None
+            for keyword in ("RescaleSlope", "RescaleIntercept")
+        )
         slices.append(
             Slice(
                 source=source,
                 frame=frame,
                 key=key,
-                sop_uid=_text(dataset, "SOPInstanceUID"),
+                sop_uid=text(dataset, "SOPInstanceUID"),
                 number=_number(dataset, "InstanceNumber", 0) + (frame or 0),
                 description=description,
-                shape=(int(dataset.Rows), int(dataset.Columns)),
+                shape=shape,
                 spacing=spacing,
                 position=position,
                 orientation=orientation,
-                rescale=(_number(image, "RescaleSlope", 1) or 1, _number(image, "RescaleIntercept", 0)),
-                has_intercept=image.get("RescaleIntercept") is not None,
-                pixel_type=(_text(dataset, "BitsAllocated"), _text(dataset, "PixelRepresentation")),
-                transfer_syntax=syntax,
-                distinctions={keyword: _text(image, keyword) for keyword in DISTINCTIONS},
+                thickness=_number(image, "SliceThickness", 0),
+                time=_time(image),
+                rescale=(slope or 1, intercept or 0),
+                has_intercept=intercept is not None,
+                pixels=pixels,
+                distinctions={keyword: text(image, keyword) for keyword in DISTINCTIONS},
             )
         )
     return slices
@@ -243,17 +209,20 @@ def _flatten(*functional_groups: Dataset) -> dict[Any, Any]:
 
 
 def _vector(dataset: Dataset, keyword: str, length: int, key: SeriesKey) -> np.ndarray:
-    vector = np.array(dataset.get(keyword) or (), float)
+    vector = np.array(numbers(dataset, keyword))
     if vector.shape != (length,) or not np.isfinite(vector).all():
-        raise Unusable(f"has no valid {keyword}; export it again with its geometry", key.series_uid, is_screenshot(key))
+        raise Unusable(
+            f"has no valid {keyword}; export it again, or correct its header", key.series_uid, is_screenshot(key)
+        )
     return vector
 
 
 def _number(dataset: Dataset, keyword: str, default: float) -> float:
-    return float(_text(dataset, keyword) or default)
+    return next(filter(np.isfinite, numbers(dataset, keyword)), default)
 
 
-def _text(dataset: Dataset, keyword: str) -> str:
-    tag = _tag(keyword)  # by keyword, each absent element would cost an exception
-    value = dataset[tag].value if tag in dataset else None
-    return "" if value is None else str(value).strip()
+def _time(dataset: Dataset) -> float:
+    for keyword, skipped in CLOCKS.items():
+        if found := re.match(r"(\d\d):?(\d\d):?(\d\d(\.\d+)?)", text(dataset, keyword)[skipped:]):
+            return int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3])
+    return 0

@@ -1,26 +1,27 @@
 """Decoding a series into a volume."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from io import BytesIO
 
 import numpy as np
-from pydicom import Dataset, dcmread, uid
-from pydicom.pixels import iter_pixels
+from pydicom import Dataset
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.imaging.dicom import jpeg
-from sgunet_plugin.imaging.dicom.headers import DAMAGED, Slice, read_header
+from sgunet_plugin.findings import Code, Finding
+from sgunet_plugin.imaging.dicom.elements import quiet_pydicom, read_header
+from sgunet_plugin.imaging.dicom.pixels import decode
 from sgunet_plugin.imaging.dicom.series import Series
 from sgunet_plugin.imaging.dicom.stacks import Stack, check_gaps, grid_of, group_by
 from sgunet_plugin.imaging.volume import Volume
 
 AIR_HU = -1024
 DENSEST_TISSUE_HU = 3071
-#: Left to choose, pydicom tries GDCM first if it is installed, which can crash on damaged data.
-DECODERS = {uid.JPEG2000Lossless: "pillow", uid.JPEG2000: "pillow", uid.RLELossless: "pydicom"}
-DECODERS |= dict.fromkeys(jpeg.SYNTAXES, jpeg.PLUGIN)
-READABLE = {*DECODERS, *uid.UncompressedTransferSyntaxes}
+#: Air in an MR is within this share of its range from the lowest value.
+BACKGROUND_SHARE = 0.1
+JOINED = Finding(
+    Code.SERIES_JOINED,
+    "each slice has a series or frame of reference UID of its own, as some anonymisers leave; "
+    "they share all else, so they were read as one scan",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,21 +36,26 @@ class DicomHeader:
     warning: str | None
 
 
+@quiet_pydicom()
 def read_series(series: Series) -> Volume:
     with blaming(series.origin):
         if series.damage:
             raise InputError(series.damage)
         slices = series.slices
-        grid, warning = grid_of(slices), check_gaps(slices)
+        grid, gap = grid_of(slices), check_gaps(slices)
+        voxels, (slope, intercept) = _read_voxels(slices, grid.shape)
         header = read_header(slices[0].source)
         if header is None:
             raise InputError(f"{slices[0].source.name} has changed; run again")
-        dataset = header[0]
-        voxels, (slope, intercept) = _read_voxels(slices, grid.shape)
+    dataset = header.dataset
     if series.modality == "CT":
         _blank_padding(voxels, dataset.get("PixelPaddingValue"), slope, intercept)
-    header_for_writers = DicomHeader(dataset, slices, warning)
-    return Volume(voxels, grid, slope, intercept, header_for_writers, series.modality or None)
+    elif series.modality == "MR" and dataset.get("PhotometricInterpretation") == "MONOCHROME1":
+        slope, intercept = _as_positive(voxels, slope, intercept)
+    findings = [Finding(Code.SLICE_GAP, gap)] if gap else []
+    findings += [JOINED] if len({image.key for image in slices}) > 1 else []
+    header_for_writers = DicomHeader(dataset, slices, gap)
+    return Volume(voxels, grid, slope, intercept, header_for_writers, series.modality or None, findings=findings)
 
 
 def _read_voxels(slices: Stack, shape: tuple[int, ...]) -> tuple[np.ndarray, tuple[float, float]]:
@@ -58,12 +64,12 @@ def _read_voxels(slices: Stack, shape: tuple[int, ...]) -> tuple[np.ndarray, tup
     for image in slices:
         if intercepts and 0 not in intercepts and not image.has_intercept:
             raise InputError(f"{image.source.name} lacks the RescaleIntercept of the other slices; export it again")
-    storage = {(image.rescale, image.pixel_type) for image in slices}
+    storage = {(image.rescale, image.pixels.kind) for image in slices}
     as_stored = len(storage) == 1
     voxels = np.empty(0)
     for in_file in group_by(enumerate(slices), lambda item: item[1].source):
         wanted = {image.frame or 0: index for index, image in in_file}
-        for frame, pixels in _decode(in_file[0][1], set(wanted)):
+        for frame, pixels in decode(in_file[0][1], set(wanted)):
             if not voxels.size:
                 voxels = np.empty(shape, pixels.dtype.newbyteorder("=") if as_stored else np.float32)
             slope, intercept = slices[wanted[frame]].rescale
@@ -73,30 +79,11 @@ def _read_voxels(slices: Stack, shape: tuple[int, ...]) -> tuple[np.ndarray, tup
     return voxels, slices[0].rescale if as_stored else (1.0, 0.0)
 
 
-def _decode(image: Slice, frames: set[int]) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield these frames of the file that `image` is in, one at a time."""
-    syntax, missing = image.transfer_syntax, set(frames)
-    try:
-        with image.source.open() as file:
-            # Reading a zip's member to its end checks its CRC.
-            stream = BytesIO(file.read()) if image.frame is None and image.source.member else file
-            decoded = iter_pixels(
-                dcmread(stream) if syntax == uid.DeflatedExplicitVRLittleEndian else stream,
-                raw=True,
-                decoding_plugin=DECODERS.get(syntax, ""),
-                transfer_syntax_uid=syntax,
-            )
-            for frame, pixels in enumerate(decoded):
-                if frame in missing and pixels.shape == image.shape:
-                    missing.remove(frame)
-                    yield frame, pixels
-    except MemoryError:
-        raise
-    except Exception:  # each codec fails in its own way
-        missing = frames
-    if missing:
-        cause = DAMAGED if syntax in READABLE else "is compressed in a way that cannot be read; export it uncompressed"
-        raise InputError(f"{image.source.name} {cause}")
+def _as_positive(voxels: np.ndarray, slope: float, intercept: float) -> tuple[float, float]:
+    """The scale that turns a negative into signal. If its air is already lowest, only its display is inverted."""
+    low, high = sorted(float(value) * slope for value in (voxels.min(), voxels.max()))
+    corners = float(np.median(voxels[:, [0, 0, -1, -1], [0, -1, 0, -1]])) * slope
+    return (slope, intercept) if corners < low + BACKGROUND_SHARE * (high - low) else (-slope, high)
 
 
 def _blank_padding(voxels: np.ndarray, padding: object, slope: float, intercept: float) -> None:

@@ -13,6 +13,7 @@ from pydicom.tag import Tag
 from sgunet_plugin.imaging.dicom import derived
 from sgunet_plugin.imaging.dicom.contours import outlines
 from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
+from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
 from sgunet_plugin.imaging.volume import Volume
@@ -26,6 +27,7 @@ MAX_DESCRIPTION_BYTES = 1024
 CONTOUR_DATA = Tag("ContourData")
 
 
+@quiet_pydicom()
 def write_rtstruct(result: "Result | Volume", path: Path) -> None:
     """Each ROI's number is its label value. Absent organs are left out, unless all are: a set needs an ROI."""
     mask = derived.mask_of(result)

@@ -11,6 +11,7 @@ from pydicom.valuerep import format_number_as_ds
 
 from sgunet_plugin import __version__
 from sgunet_plugin.imaging.dicom import derived
+from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.stacks import depths
 from sgunet_plugin.imaging.organs import coding, colour
@@ -24,6 +25,7 @@ MAX_COMMENT_BYTES = 10240
 LOSSY = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
 
 
+@quiet_pydicom()
 def write_seg(result: "Result | Volume", path: Path) -> None:
     """Segments are numbered from 1 in the order of their label values. An absent organ's segment has no voxels."""
     mask = derived.mask_of(result)

@@ -8,13 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice, Unusable, is_screenshot, read_slices
+from sgunet_plugin.imaging.dicom.elements import Unusable, quiet_pydicom
+from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, IS_PROJECTION, Slice, is_screenshot, read_slices
+from sgunet_plugin.imaging.dicom.sorting import group_series, split_stacks
 from sgunet_plugin.imaging.dicom.sources import Source, list_sources
-from sgunet_plugin.imaging.dicom.stacks import Stack, depths, group_by, is_3d, misfit, normal_of, split_stacks
+from sgunet_plugin.imaging.dicom.stacks import Stack, group_by, is_3d, mean_gap, misfit, normal_of
 
 DICOM_SUFFIXES = {".dcm", ".dicom", ".ima"}
 SCOUT = re.compile("locali[sz]er|scout|topogram|surview|survey", re.IGNORECASE)
 MAX_SCOUT_SLICES = 20
+PROJECTION_WORDS = re.compile(r"(?<![a-z])(mips?|minip|vrt)(?![a-z])", re.IGNORECASE)
+#: A scanner's own slices of a body are seldom thicker than the first. Overlapping ones past the second are slabs.
+USUAL_THICKNESS_MM, MAX_THICKNESS_MM = 5, 10
+#: Other modalities, such as the PET beside a CT, are passed over unless they are asked for or alone.
+USUAL_MODALITIES = {"CT", "MR", ""}
 #: Descriptions are free text and may name the patient, so a listing repeats only these words from them.
 PROTOCOL_WORDS = re.compile(
     r"(?<![^\W_])(abd|abdomen|chest|thorax|pelvis|head|neck|liver|lung|bone|soft|native|plain|non|pre|post|contrast"
@@ -40,6 +47,11 @@ class Series:
     @property
     def modality(self) -> str:
         return self.slices[0].key.modality
+
+    @property
+    def number(self) -> int:
+        """DICOM's SeriesNumber, or 0 if it has none."""
+        return _whole_number(self.slices[0].key.number)
 
     @property
     def files(self) -> list[Path]:
@@ -71,18 +83,32 @@ def usable_series(path: Path, found: Survey) -> list[Series]:
     return found.series
 
 
+def numbered(series: Sequence[Series]) -> dict[str, Series]:
+    """By what `--series` calls them: the SeriesNumber, or `N.1`, `N.2` and so on where several scans have one."""
+    return {
+        f"{one.number}.{place}" if len(alike) > 1 else str(one.number): one
+        for alike in group_by(series, lambda one: one.number)
+        for place, one in enumerate(alike, 1)
+    }
+
+
 def choose_series(series: Sequence[Series], choice: str | None) -> list[Series]:
-    """The only series, or those that `choice` names: a number in the listing, or `all`."""
-    if choice == "all" or (choice is None and len(series) == 1):
-        return list(series)
-    numbered = {str(number): one for number, one in enumerate(series, 1)}
-    if choice in numbered:
-        return [numbered[choice]]
-    cause = f"it holds {len(series)} usable series" if choice is None else f"it has no series {choice!r}"
-    listing = ", ".join(f"[{number}] {one.description}" for number, one in numbered.items())
+    """The only series, or those that `choice` names: a number as in `numbered`, or `all`."""
+    usual = [one for one in series if one.modality in USUAL_MODALITIES] or list(series)
+    if choice == "all" or (choice is None and len(usual) == 1):
+        return usual
+    numbers = numbered(series)
+    if choice in numbers:
+        return [numbers[choice]]
+    if choice is None:
+        cause = f"it holds {len(usual)} usable series"
+    else:
+        cause = f"several scans are series {choice}" if f"{choice}.1" in numbers else f"it has no series {choice!r}"
+    listing = ", ".join(f"[{number}] {one.description}" for number, one in numbers.items())
     raise InputError(f"{series[0].origin}: {cause}: {listing}; choose with --series N or --series all")
 
 
+@quiet_pydicom()
 def survey(path: Path, sources: Iterable[Source] | None = None) -> Survey:
     """Like `find_series`, but it also accounts for the folders that give no scan. `sources` may be part of `path`."""
     with blaming(path):
@@ -97,10 +123,10 @@ def survey(path: Path, sources: Iterable[Source] | None = None) -> Survey:
     found: list[tuple[Stack, str]] = []
     unusable, studies = {}, {}
     files = Counter(image.source.name.parent for image in slices)
-    for members in sorted(group_by(slices, lambda image: image.key), key=_series_order):
-        stacks = sorted(split_stacks(members), key=lambda stack: (min(s.number for s in stack), *stack[0].position))
+    for members in sorted(group_series(slices), key=_series_order):
+        stacks = sorted(split_stacks(members), key=_stack_order)
         ledger.add_strays(stack[0] for stack in stacks if len(stack) == 1)
-        scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack)]
+        scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack) and not _is_projection(stack)]
         found += zip(scans, _describe(scans), strict=True)
         if not scans:
             unusable[members[0].source.name.parent] = _why_no_scan(stacks[0], files[members[0].source.name.parent])
@@ -162,9 +188,20 @@ def _is_scout(stack: Stack) -> bool:
     return len(stack) <= MAX_SCOUT_SLICES and bool(SCOUT.search(stack[0].description))
 
 
+def _is_projection(stack: Stack) -> bool:
+    """One whose ImageType does not say so. The source of a MIP may be named after it, and 3D MR may state its slab."""
+    first = stack[0]
+    if PROJECTION_WORDS.search(first.description) and (first.thickness > USUAL_THICKNESS_MM or not first.is_original):
+        return True
+    is_slab = first.thickness > max(MAX_THICKNESS_MM, 1.5 * mean_gap(stack))
+    return is_slab and not (first.is_original and first.key.modality == "MR")
+
+
 def _why_no_scan(stack: Stack, slices_in_folder: int) -> str:
     if len(stack) == 1 and slices_in_folder > MAX_SCOUT_SLICES:
         return f"{stack[0].source.name} shares its series, frame of reference and plane with no other; export it again"
+    if is_3d(stack) and _is_projection(stack):
+        return f"{stack[0].source.name} {IS_PROJECTION}"
     if is_3d(stack):
         found = "is part of a scout"
     else:
@@ -174,7 +211,15 @@ def _why_no_scan(stack: Stack, slices_in_folder: int) -> str:
 
 def _series_order(members: list[Slice]) -> tuple:
     key = members[0].key
-    return _study_key(members[0]), key.number.zfill(12), key
+    return _study_key(members[0]), _whole_number(key.number), key
+
+
+def _stack_order(stack: Stack) -> tuple:
+    return min(image.time for image in stack), min(image.number for image in stack), *stack[0].position
+
+
+def _whole_number(text: str) -> int:
+    return int(text) if re.fullmatch(r"[+-]?[0-9]{1,12}", text) else 0
 
 
 def _study_key(image: Slice) -> str:
@@ -183,18 +228,20 @@ def _study_key(image: Slice) -> str:
 
 
 def _describe(scans: list[Stack]) -> Iterator[str]:
-    """`CT #4 axial 512×512×220 at 2.5 mm (portal venous)` for each scan of a series, with what tells them apart."""
+    """`CT axial 512×512×220 at 2.5 mm (portal venous)` for each scan of a series, with what tells them apart."""
     differing = [keyword for keyword in DISTINCTIONS if len({stack[0].distinctions[keyword] for stack in scans}) > 1]
-    for stack in scans:
+    starts = [min(image.time for image in stack) for stack in scans]
+    for stack, start in zip(scans, starts, strict=True):
         first = stack[0]
         notes = PROTOCOL_WORDS.findall(first.description.lower())
         for keyword in differing:
             notes += [DISTINCTIONS[keyword], *re.findall(r"[\w.]+", first.distinctions[keyword])]
+        if start - min(starts) >= 1 and min(starts):
+            notes.append(f"{start - min(starts):.0f} s later")
         words = [
             first.key.modality if first.key.modality.isalpha() else "",
-            f"#{first.key.number}" if first.key.number.isdigit() else "",
             ("sagittal", "coronal", "axial")[abs(normal_of(first)).argmax()],
-            f"{first.shape[1]}×{first.shape[0]}×{len(stack)} at {depths(stack)[-1] / (len(stack) - 1):.3g} mm",
+            f"{first.shape[1]}×{first.shape[0]}×{len(stack)} at {mean_gap(stack):.3g} mm",
             f"({' '.join(notes)})" if notes else "",
         ]
         yield " ".join(filter(None, words))

@@ -1,14 +1,14 @@
 """The files of an export, whether they lie in folders or in a zip."""
 
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from io import BufferedReader
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from sgunet_plugin.errors import InputError
 
@@ -32,8 +32,13 @@ class Source:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        with self.archive.open(self.member) if self.archive and self.member else self.path.open("rb") as file:
-            yield cast(BinaryIO, file)
+        if self.archive and self.member:
+            # Without a buffer, each of pydicom's small steps back could inflate the member again from its start.
+            with BufferedReader(cast(Any, self.archive.open(self.member)), 2**14) as member:
+                yield member
+        else:
+            with self.path.open("rb") as file:
+                yield file
 
 
 def list_sources(path: Path) -> list[Source]:
@@ -79,8 +84,10 @@ def _members(path: Path) -> list[Source]:
     """Members are streamed, never unpacked. The archive closes when the last of them is dropped."""
     try:
         archive = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        raise InputError("the zip is truncated or corrupt; copy or export it again") from None
+    except NotImplementedError as error:
+        raise InputError(f"the zip is of a kind that cannot be read ({error}); unpack it first") from None
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise InputError(f"the zip is truncated or corrupt ({error}); copy it again, or unpack it first") from None
     members = [
         m for m in archive.infolist() if not m.is_dir() and not any(map(_hidden, PurePosixPath(m.filename).parts))
     ]
@@ -94,11 +101,6 @@ def _members(path: Path) -> list[Source]:
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
         raise InputError("the zip is not compressed with Deflate; unpack it first")
     return [Source(path, member, archive) for member in members]
-
-
-def by_number(name: str) -> str:
-    """A key that sorts `IM9` before `IM10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _hidden(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Sorting the slices of a series into 3D stacks, and placing a stack in the patient."""
+"""The geometry of a stack of slices, and placing it in the patient."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.dicom.headers import DISTINCTIONS, Slice
+from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.volume import LPS_TO_RAS, Grid, check_size
 
 SAME_POSITION_MM = 0.01
@@ -32,25 +32,7 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def split_stacks(slices: Stack) -> list[Stack]:
-    """One series' slices by plane, size, phase and echo, each stack sorted along its normal."""
-    # A file copied twice is one slice.
-    copies = group_by(slices, lambda s: (s.sop_uid or s, s.number, *s.position, *s.distinctions.values()))
-    planes: list[Stack] = []
-    for image, *_ in copies:
-        # Looking back a fixed way keeps this linear for a series of rotating views.
-        plane = next((p for p in planes[-32:] if _parallel(p[0], image) and _same_size(p[0], image)), None)
-        if plane is None:
-            planes.append([image])
-        else:
-            plane.append(image)
-    for plane in planes:
-        normal = normal_of(plane[0])
-        plane.sort(key=lambda image: (image.position @ normal, image.number))
-    return [stack for plane in planes for stack in _split_repeats(plane)]
-
-
-def _parallel(one: Slice, other: Slice) -> bool:
+def parallel(one: Slice, other: Slice) -> bool:
     return abs(one.orientation - other.orientation).max() < SAME_COSINE
 
 
@@ -64,6 +46,10 @@ def depths(stack: Stack) -> np.ndarray:
     return (np.array([image.position for image in stack]) - stack[0].position) @ normal_of(stack[0])
 
 
+def mean_gap(stack: Stack) -> float:
+    return depths(stack)[-1] / (len(stack) - 1)
+
+
 def is_3d(stack: Stack) -> bool:
     return depths(stack)[-1] > SAME_POSITION_MM
 
@@ -74,56 +60,31 @@ def misfit(stack: Stack, strays: Iterable[Slice]) -> Slice | None:
     step = np.median(np.linalg.norm(np.diff(positions, axis=0), axis=1))
     for stray in strays:
         is_due = abs(np.linalg.norm(positions - stray.position, axis=1).min() - step) <= min(ROUNDING_MM, step / 4)
-        if is_due or (stray.key == stack[0].key and _parallel(stray, stack[0])):
+        if is_due or (stray.key == stack[0].key and parallel(stray, stack[0])):
             return stray
     return None
 
 
-def _same_size(one: Slice, other: Slice) -> bool:
+def same_size(one: Slice, other: Slice) -> bool:
     return one.shape == other.shape and abs(one.spacing / other.spacing - 1).max() < SAME_SPACING_SHARE
 
 
-def _by_position(stack: Stack) -> list[Stack]:
+def by_position(stack: Stack) -> list[Stack]:
     starts = np.flatnonzero(np.diff(depths(stack)) > SAME_POSITION_MM) + 1
     return [stack[start:end] for start, end in pairwise([0, *starts, len(stack)])]
 
 
-def _repeats(stack: Stack) -> int:
-    return max(map(len, _by_position(stack)))
-
-
-def _split_repeats(stack: Stack) -> list[Stack]:
-    """Tags are trusted only as far as the geometry agrees: many scanners number acquisitions within one scan."""
-    repeats = _repeats(stack)
-    if not is_3d(stack) or (repeats == 1 and _is_even(depths(stack))):
-        return [stack]
-    for keyword in DISTINCTIONS:
-        parts = group_by(stack, lambda image: image.distinctions[keyword])  # noqa: B023
-        if 1 < len(parts) < len(stack) and (len(parts) * max(map(_repeats, parts)) <= repeats or _interleave(parts)):
-            return [piece for part in parts for piece in _split_repeats(part)]
-    places = [sorted(place, key=lambda image: image.number) for place in _by_position(stack)]
-    if repeats > 1 and all(len({image.number for image in place}) == repeats for place in places):
-        return [[place[turn] for place in places] for turn in range(repeats)]
-    return [stack]
-
-
-def _interleave(parts: list[Stack]) -> bool:
-    """Whether the parts are evenly spaced scans of their own, which pass through the same stretch of the body."""
-    normal = normal_of(parts[0][0])
-    overlap = max(part[0].position @ normal for part in parts) < min(part[-1].position @ normal for part in parts)
-    return overlap and all(_is_even(depths(part)) for part in parts)
-
-
-def _is_even(depth: np.ndarray) -> bool:
+def is_even(depth: np.ndarray) -> bool:
     return abs(depth - np.linspace(0, depth[-1], len(depth))).max() <= ROUNDING_MM
 
 
 def grid_of(stack: Stack) -> Grid:
     """Every slice at its stated position: tilt shears the affine, and uneven gaps become `slice_positions`."""
     first, last, depth = stack[0], stack[-1], depths(stack)
-    for place in _by_position(stack):
+    for place in by_position(stack):
         if len(place) > 1:
             names = f"{place[0].source.name} and {place[1].source.name}"
+            names = f"two frames of {place[0].source.name}" if place[0].source == place[1].source else names
             raise InputError(f"{names} lie at one position, and no tag tells their scans apart; keep one scan's files")
     shape = check_size((first.shape[1], first.shape[0], len(stack)))
     step = (last.position - first.position) / (len(stack) - 1)
@@ -135,7 +96,7 @@ def grid_of(stack: Stack) -> Grid:
     affine = np.eye(4)
     down_column, along_row = (axis / np.linalg.norm(axis) for axis in (first.orientation[3:], first.orientation[:3]))
     affine[:3] = np.transpose([step, down_column * first.spacing[0], along_row * first.spacing[1], first.position])
-    return Grid(shape, LPS_TO_RAS @ affine, None if _is_even(depth) else indices)
+    return Grid(shape, LPS_TO_RAS @ affine, None if is_even(depth) else indices)
 
 
 def check_gaps(stack: Stack) -> str | None:
@@ -146,9 +107,11 @@ def check_gaps(stack: Stack) -> str | None:
     if not wide.size:
         return None
     index = wide[gaps[wide].argmax()]
-    gap = f"{gaps[index]:.3g} mm between {stack[index].source.name} and {stack[index + 1].source.name.name}"
     if gaps[index] > MAX_GAP_MM:
+        gap = f"{gaps[index]:.3g} mm between {stack[index].source.name} and {stack[index + 1].source.name.name}"
         raise InputError(
             f"slices are missing: there are {gap}, over the limit of {MAX_GAP_MM}; export the whole series"
         )
+    # This goes into outputs, where a file's name could identify the patient.
+    gap = f"{gaps[index]:.3g} mm between slices {index + 1} and {index + 2} of {len(stack)}"
     return f"slices may be missing: there are {gap}; each slice is segmented at its stated position"

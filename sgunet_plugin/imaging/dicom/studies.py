@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sgunet_plugin.imaging.dicom.headers import Unusable, read_header, read_slices
+from natsort import natsort_key
+
+from sgunet_plugin.imaging.dicom.elements import Unusable, quiet_pydicom, read_header
+from sgunet_plugin.imaging.dicom.headers import read_slices
 from sgunet_plugin.imaging.dicom.series import survey
-from sgunet_plugin.imaging.dicom.sources import Source, by_number
+from sgunet_plugin.imaging.dicom.sources import Source
 from sgunet_plugin.imaging.dicom.stacks import group_by
 
 Study = tuple[str, str]
@@ -22,7 +25,7 @@ class _Image(NamedTuple):
 
 def split_by_study(files: Sequence[Path]) -> dict[Study, list[Path]]:
     """One folder's files. One that states no study stays with each that may have lost it, which then refuses it."""
-    files = sorted(files, key=lambda file: by_number(file.name))
+    files = sorted(files, key=lambda file: natsort_key(file.name))
     probes = {_probe(file) for file in {files[0], files[len(files) // 2], files[-1]}}
     if len(probes) == 1 and (image := probes.pop()) and not image.multiframe:
         return {image.study: files}
@@ -54,10 +57,11 @@ def split_copies(files: Sequence[Path]) -> list[list[Path]]:
     return [copy for branch in branches for copy in split_copies(branch)]
 
 
+@quiet_pydicom()
 def _probe(file: Path) -> _Image | None:
     with suppress(Exception):  # reading the study will say what is wrong with the file
-        dataset, has_pixels = read_header(Source(file)) or (None, False)
-        if dataset and has_pixels:
+        if (header := read_header(Source(file))) and header.pixels:
+            dataset = header.dataset
             study = str(dataset.get("PatientID") or ""), str(dataset.get("StudyInstanceUID") or file.parent)
             return _Image(study, "PerFrameFunctionalGroupsSequence" in dataset)
     return None
@@ -66,5 +70,5 @@ def _probe(file: Path) -> _Image | None:
 def _slice_identity(file: Path) -> tuple | None:
     with suppress(Unusable):
         for image in read_slices(Source(file)):
-            return image.key, image.number, *image.position, *image.distinctions.values()
+            return image.key, image.number, image.time, *image.position, *image.distinctions.values()
     return None
