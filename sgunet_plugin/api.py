@@ -41,10 +41,11 @@ def segment(
     mask_path, table, picture = (None if path is None else Path(path) for path in (output, volumes, preview))
     found = as_scan(scan, series)
     result = segment_scan(found, Outputs(mask_path, format, table, picture), model, threads, device)
-    result = replace(result, mask=result.label_map())
+    simpleitk = bool(found.images) and is_simpleitk(found.images[0])
+    result = replace(result, mask=result.label_map(nifti=not simpleitk))
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
     place = (caller.f_code.co_filename, caller.f_lineno) if caller else (__file__, 0)
     for finding in result.findings:
         # Unlike `warn`, this also shows the second of a loop's warnings that read alike.
         warnings.warn_explicit(f"{found.origin}: {finding.sentence}", MaskWarning, *place)
-    return result.to_simpleitk() if found.images and is_simpleitk(found.images[0]) else result.to_nibabel()
+    return result.to_simpleitk() if simpleitk else result.to_nibabel()

@@ -16,6 +16,7 @@ class Code(StrEnum):
 
     # About what was written:
     REGRIDDED = auto()
+    IRREGULAR_SEG = auto()
     SET_ASIDE = auto()
 
 

@@ -16,6 +16,7 @@ from pydicom import dcmread
 from sgunet_plugin import InputError, segment
 from sgunet_plugin.datasets.phantoms import make_phantom
 from sgunet_plugin.imaging.io import read_mask, write_volume
+from sgunet_plugin.imaging.nifti import to_nibabel
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.scans import find_scan
 from sgunet_plugin.inference.segmenter import Segmenter
@@ -80,7 +81,7 @@ def test_dicom_gives_the_mask_of_the_same_scan_as_nifti(model, tmp_path, turn, e
     write_volume(scan, tmp_path / "scan.nii.gz")
     paths = save([make_enhanced(make_slices(scan))] if enhanced else make_slices(scan), tmp_path / "study")
     sources = paths[0] if enhanced else tmp_path / "study", tmp_path / "scan.nii.gz"
-    ours, theirs = (nib.as_closest_canonical(segment(source, model)) for source in sources)
+    ours, theirs = (nib.as_closest_canonical(to_nibabel(model.run(source).mask)) for source in sources)
     np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-3)
     assert (voxels(ours) != voxels(theirs)).sum() <= 2 and voxels(ours).max() == 4
 

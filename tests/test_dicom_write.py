@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import time
+import warnings
 from dataclasses import replace
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -43,6 +44,7 @@ GRIDS = {
     "tilted": oriented_grid(GRID, tilt=14),
     "uneven": replace(GRID, slice_positions=np.array([0, 1.2, 2.4, 3.6, 4.2, 4.8, 5.6, 6.8, 8])),
 }
+INVALID = {"PatientAge": "45", "PatientSex": "U", "PatientBirthDate": "1970-01-01", "StudyTime": "noon"}
 FORMATS = [pytest.param(write_seg, read_seg, id="seg"), pytest.param(write_rtstruct, read_rtstruct, id="rtstruct")]
 
 
@@ -208,15 +210,37 @@ def test_only_an_rtstruct_needs_the_frame_of_reference(tmp_path):
     np.testing.assert_array_equal(read_seg(tmp_path / "seg.dcm", GRID), mask.voxels)
 
 
+@pytest.mark.parametrize("write", [write_seg, write_rtstruct])
+def test_invalid_values_are_left_out_in_silence_and_valid_ones_kept(tmp_path, write, caplog):
+    mask = true_mask(tmp_path, PatientID="too long " * 9, PatientWeight="70.5", **INVALID)
+    caplog.clear()
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        write(mask, tmp_path / "out.dcm")
+    assert not raised and "too long" not in caplog.text
+    written = dcmread(tmp_path / "out.dcm")
+    assert not any(map(written.get, INVALID))
+    assert (written.PatientID[:8], written.PatientWeight, written.StudyDate) == ("too long", 70.5, "20200102")
+
+
+def test_slices_with_a_series_each_cannot_be_referred_to(tmp_path):
+    slices = list(make_slices(make_phantom(0, GRID)[0]))
+    for index, image in enumerate(slices):
+        image.SeriesInstanceUID = f"1.2.{index}"
+    save(slices, tmp_path)
+    with pytest.raises(InputError, match=r"UID each; .*write \.nii\.gz"):
+        check_references(read_series(*find_series(tmp_path)))
+
+
 def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on PATH")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("write", [write_seg, write_rtstruct])
-@pytest.mark.parametrize("case", [*GRIDS, "enhanced", "empty", "one odd label", "findings"])
+@pytest.mark.parametrize("case", [*GRIDS, "enhanced", "empty", "one odd label", "findings", "invalid values"])
 def test_dciodvfy_finds_no_error(tmp_path, write, case):
-    mask = with_hole_and_islands(true_mask(tmp_path, GRIDS.get(case, GRID), enhanced=case == "enhanced"))
+    tags = INVALID if case == "invalid values" else {}
+    mask = with_hole_and_islands(true_mask(tmp_path, GRIDS.get(case, GRID), enhanced=case == "enhanced", **tags))
     if case == "empty":
         mask = replace(mask, voxels=mask.voxels * 0)
     if case == "one odd label":

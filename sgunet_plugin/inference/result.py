@@ -66,7 +66,7 @@ class Result:
         """The mask, or one organ's probabilities."""
         from sgunet_plugin.imaging.itk import to_simpleitk
 
-        return to_simpleitk(self.label_map(probabilities_of))
+        return to_simpleitk(self.label_map(probabilities_of, nifti=False))
 
     def probabilities(self, organ: str) -> Volume:
         """From 0 to 1, on the scan's grid. They are low in the pieces that postprocessing dropped."""
@@ -77,9 +77,9 @@ class Result:
             raise ValueError("the network's scores were not kept")
         return replace(self.mask, voxels=self.scores.probabilities(names.index(organ)), names={})
 
-    def label_map(self, probabilities_of: str | None = None) -> Volume:
-        """The mask, or one organ's probabilities, as NIfTI, NRRD and MHA hold it."""
-        image = as_label_map(self.mask if probabilities_of is None else self.probabilities(probabilities_of))
+    def label_map(self, probabilities_of: str | None = None, nifti: bool = True) -> Volume:
+        """The mask, or one organ's probabilities, as NIfTI, or else NRRD and MHA, hold it."""
+        image = as_label_map(self.mask if probabilities_of is None else self.probabilities(probabilities_of), nifti)
         notes = {"sgunet_findings": codes(image.findings), "sgunet_model": str(self.model or "")}
         return replace(
             image, notes={key: text.encode("unicode_escape").decode() for key, text in notes.items() if text}

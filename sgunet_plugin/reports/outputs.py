@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
+from sgunet_plugin.imaging.dicom.regular import seg_findings
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.reports.formats import FORMATS
@@ -73,6 +74,7 @@ class Outputs:
         if self.mask_format == "seg" and self.mask:
             from sgunet_plugin.imaging.dicom.seg import write_seg
 
+            result = result.noting(*seg_findings(result.mask.grid))
             write_seg(result, self.mask)
         elif self.mask_format == "rtstruct" and self.mask:
             from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
@@ -80,7 +82,7 @@ class Outputs:
             write_rtstruct(result, self.mask)
         elif self.mask:
             with blaming(self.mask):
-                label_map = result.label_map()
+                label_map = result.label_map(nifti=self.mask_format in ("nii", "nii.gz"))
             write_volume(label_map, self.mask)
             result = result.noting(*label_map.findings)
         if self.volumes:

@@ -13,7 +13,7 @@ from sgunet_plugin import __version__
 from sgunet_plugin.imaging.dicom import derived
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
-from sgunet_plugin.imaging.dicom.stacks import depths
+from sgunet_plugin.imaging.dicom.stacks import depths, mean_gap
 from sgunet_plugin.imaging.organs import coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
@@ -36,7 +36,8 @@ def write_seg(result: "Result | Volume", path: Path) -> None:
     filled = [index for index, values in enumerate(labels) if values]
     span = slice(filled[0], filled[-1] + 1) if filled else slice(0, 2)
     instance = derived.new_instance(mask)
-    thickness = depths(slices)[-1] / (len(slices) - 1)
+    # Readers that assume a regular grid take this for its spacing. With a slice missing, the mean would misplace all.
+    thickness = mean_gap(slices) if mask.grid.slice_positions is None else float(np.median(np.diff(depths(slices))))
     seg = highdicom.seg.Segmentation(
         source_images=[_stand_in(slices, i, thickness, instance) for i in range(span.start, span.stop)],
         pixel_array=_renumbered(mask.voxels[span], list(names)),
