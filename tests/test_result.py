@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import msgspec
+import nibabel as nib
 import numpy as np
 import onnx
 import pytest
@@ -134,6 +135,18 @@ def test_a_finding_of_the_writer_reaches_the_table_and_every_call_of_a_loop(mode
             segment(study_with_a_gap, model, tmp_path / "x.nii", volumes=tmp_path / "x.csv")
     assert [warning.filename for warning in caught] == [__file__] * 4
     assert {row["findings"] for row in rows(tmp_path / "x.csv")} == {"slice_gap regridded"}
+
+
+@pytest.mark.parametrize("name", ["x.nii.gz", "x.nrrd", "x.mha"])
+def test_findings_and_the_model_reach_a_label_map(model, study_with_a_gap, tmp_path, name):
+    with pytest.warns(UserWarning):
+        segment(study_with_a_gap, model, tmp_path / name)
+    image = sitk.ReadImage(tmp_path / name)
+    if name == "x.nii.gz":
+        notes = dict(one.content.decode().split("=") for one in nib.load(tmp_path / name).header.extensions[1:])
+    else:
+        notes = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys() if key.startswith("sgunet")}
+    assert notes == {"sgunet_findings": "slice_gap regridded", "sgunet_model": str(model.identity)}
 
 
 def test_a_mask_that_has_lost_its_names_still_gets_its_rows():

@@ -72,7 +72,7 @@ def to_simpleitk(volume: Volume) -> sitk.Image:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
     image.SetOrigin(affine[:3, 3].tolist())
-    for key, text in _slicer_fields(volume.names).items():
+    for key, text in {**_slicer_fields(volume.names), **volume.notes}.items():
         image.SetMetaData(key, text)
     return image
 

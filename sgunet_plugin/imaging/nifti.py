@@ -153,6 +153,8 @@ def _new_header(volume: Volume) -> nib.Nifti1Header:
     if volume.names:
         header.set_intent("label")
         header.extensions.append(nib.nifti1.Nifti1Extension("caret", _label_table(volume.names)))
+    for key, text in volume.notes.items():
+        header.extensions.append(nib.nifti1.Nifti1Extension("comment", f"{key}={text}".encode()))
     return header
 
 
