@@ -10,6 +10,9 @@ class Code(StrEnum):
     SLICE_GAP = auto()
     SERIES_JOINED = auto()
 
+    # About a user's own mask:
+    MASK_RESAMPLED = auto()
+
     # About what the model found:
     NOTHING_FOUND = auto()
     LOW_QUALITY = auto()

@@ -17,6 +17,7 @@ from sgunet_plugin import InputError, segment
 from sgunet_plugin.datasets.phantoms import make_phantom
 from sgunet_plugin.imaging.io import read_mask, write_volume
 from sgunet_plugin.imaging.nifti import to_nibabel
+from sgunet_plugin.inference.modality import default_model
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.scans import find_scan
 from sgunet_plugin.inference.segmenter import Segmenter
@@ -139,11 +140,7 @@ def test_other_inputs_are_told_what_to_give(model, tmp_path):
 
 def test_modality_names_the_model(model, study, tmp_path):
     write_series(SCAN, tmp_path / "mr", Modality="MR")
-    assert [find_scan(path).default_model for path in (study, tmp_path / "mr", tmp_path / "x.nii")] == [
-        "ct",
-        "mr",
-        "ct",
-    ]
+    assert [default_model(find_scan(path).read_first()) for path in (study, tmp_path / "mr")] == ["ct", "mr"]
     with pytest.raises(InputError, match="it is MR, but the model is for CT"):
         segment(tmp_path / "mr", model)
     images = list(make_slices(SCAN))

@@ -17,6 +17,7 @@ from sgunet_plugin.cohort.worker import DISK_FULL, Worker
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.files import PARTIAL_PREFIX, check_writable
 from sgunet_plugin.reports.outputs import Outputs
+from sgunet_plugin.reports.record import Record
 from sgunet_plugin.reports.table import write_volumes
 from sgunet_plugin.threads import checked_threads
 
@@ -134,6 +135,6 @@ def _write_report(entries: Sequence[Entry], worker: Worker, table: Path, page: P
     cases = [case for receipt in receipts for case in receipt.cases]
     if not cases and not page.exists():
         return False
-    write_volumes({case.name: case for case in cases}, table, {case.name: case.source for case in cases})
+    write_volumes({c.name: Record(organs=c.organs, findings=c.findings, source=c.source) for c in cases}, table)
     write_page(cases, [line for receipt in receipts for line in receipt.failures], worker.receipts, page)
     return True

@@ -45,7 +45,7 @@ class _Norm:
     """One organ across the scans of one modality. Cut-off organs say nothing about its size."""
 
     def __init__(self, organs: Sequence[OrganMeasurement]) -> None:
-        self.is_common = 2 * sum(organ.volume_ml > 0 for organ in organs) >= len(organs)
+        self.is_common = 2 * sum(bool(organ.volume_ml) for organ in organs) >= len(organs)
         logs = [math.log(organ.volume_ml) for organ in organs if organ.volume_ml and not organ.cut_off]
         self.centre = median(logs) if logs else None
         spread = 0 if self.centre is None else median(abs(log - self.centre) for log in logs)

@@ -14,6 +14,7 @@ from sgunet_plugin.errors import InputError, one_line
 from sgunet_plugin.files import atomic_output, check_output
 from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.inference.job import run_job
+from sgunet_plugin.inference.modality import default_model
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.scans import Scan
 from sgunet_plugin.inference.shipped import SHIPPED, model_path
@@ -87,11 +88,15 @@ class Worker:
 
     def _segment(self, scan: Scan, entry: Entry, fingerprint: str, earlier: list[Case], former: Case | None) -> Case:
         """The mask is put in place last, after its receipt, so that one which is there is never done again."""
-        model = self._opened(self._model or scan.default_model)
         path = self.mask_path(scan.name)
         check_output(path, scan.files)
         with atomic_output(path) as mask:
-            result = run_job(scan, Outputs(mask, self._format), lambda: model, keep_scan=True)
+            result = run_job(
+                scan,
+                Outputs(mask, self._format),
+                lambda first: self._opened(self._model or default_model(first)),
+                keep_scan=True,
+            )
             write_preview(result, self.receipts.preview(scan.name), quality=JPEG_QUALITY, subsampling=0)
             written = digest(mask)
             if path.exists() and digest(path) not in (written, former and former.mask_digest):
@@ -101,7 +106,7 @@ class Worker:
             case = Case(
                 name=scan.name,
                 source=f"{source}: {scan.series.description}" if scan.series else source,
-                modality=model.spec.modality,
+                modality=result.modality or "",
                 mask=path.name,
                 mask_digest=written,
                 organs=result.organs,

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.modality import default_model
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import Scan, read_image
 from sgunet_plugin.inference.shipped import model_path
@@ -27,29 +28,37 @@ def segment_scan(
     device: str | None = None,
 ) -> Result:
     """Check the outputs, then run the job while another thread opens the model and loads the writer."""
-    model = model or scan.default_model
-    if not isinstance(model, str | Path):
+    if not isinstance(model, str | Path | None):
         if device not in (None, model.device):
             raise InputError(f"the Model was opened on {model.device}; open it as Model(..., device={device!r})")
         outputs.check([*scan.files, model.path])
-        return run_job(scan, outputs, lambda: model)
-    path, threads = model_path(model), checked_threads(threads)
+        return run_job(scan, outputs, lambda _: model)
+    # Only the voxels tell a file's modality, and most are CT.
+    likely = model or ("mr" if scan.series and scan.series.modality == "MR" else "ct")
+    path, threads = model_path(likely), checked_threads(threads)
     outputs.check([*scan.files, path])
-    opened = cache(lambda: open_model(path, threads, device or "cpu"))
+    opened = partial(open_model, threads=threads, device=device or "cpu")
+
+    def chosen(first: Volume) -> str | Path:
+        with blaming(scan.origin):
+            return model or default_model(first)
+
     if threads == 1:
-        return run_job(scan, outputs, opened)
+        return run_job(scan, outputs, lambda first: opened(chosen(first)))
     with ThreadPoolExecutor(1) as pool:
-        opening = pool.submit(opened)
+        opening = pool.submit(opened, likely)
         pool.submit(load_writer, outputs.mask_format)
-        return run_job(scan, outputs, opening.result)
+        return run_job(
+            scan, outputs, lambda first: opening.result() if (name := chosen(first)) == likely else opened(name)
+        )
 
 
-def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[], "Model"], keep_scan: bool = False) -> Result:
-    """The model is not asked for until the first channel has been read."""
+def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[Volume], "Model"], keep_scan: bool = False) -> Result:
+    """`get_model` is given the first channel, for `default_model` to choose by."""
     channels = [scan.read_first()]
     with blaming(scan.origin):
         outputs.check_scan(channels[0])
-    model = get_model()
+    model = get_model(channels[0])
     if others := scan.other_channels(len(model.spec.channels)):
         outputs.check([other for other in others if isinstance(other, Path)])
         channels += map(read_image, others)

@@ -1,6 +1,6 @@
 """Everything that is known about one scan's organs. Every writer takes the whole of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -32,12 +32,26 @@ class ModelIdentity:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`mask` is on the grid of `scan`, the first channel. A job keeps `scan` and `scores` only for its outputs."""
+    """`mask` is on the grid of `scan`, the first channel. A job keeps `scan` and `scores` only for its outputs.
+
+    `quality` is the Dice that the model expects of itself, by label. `dropped` are the labels of which postprocessing
+    dropped something and kept nothing. `edited` says that the mask is a user's own.
+    """
 
     mask: Volume = field(repr=False)
     scan: Volume | None = field(default=None, repr=False)
     model: ModelIdentity | None = None
     scores: "Scores | None" = field(default=None, repr=False)
+    quality: Mapping[int, float] = field(default_factory=dict)
+    dropped: frozenset[int] = frozenset()
+    edited: bool = False
+
+    @property
+    def modality(self) -> str | None:
+        """The model's, or else the scan's own."""
+        from sgunet_plugin.inference.modality import modality_of
+
+        return self.model.modality if self.model else modality_of(self.scan) if self.scan else None
 
     @property
     def findings(self) -> Sequence[Finding]:
@@ -50,11 +64,11 @@ class Result:
     @cached_property
     def organs(self) -> list["OrganMeasurement"]:
         """The table's rows."""
-        from sgunet_plugin.reports.measurements import measure_organs
+        from sgunet_plugin.reports.measurements import measure_result
 
         if self.scan is None:
             raise ValueError("the scan was not kept, so its organs cannot be measured")
-        return measure_organs(self.scan, self.mask)
+        return measure_result(self)
 
     def to_nibabel(self, probabilities_of: str | None = None) -> "nibabel.Nifti1Image":
         """The mask, or one organ's probabilities."""

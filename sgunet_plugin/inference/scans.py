@@ -34,14 +34,6 @@ class Scan:
     def files(self) -> list[Path]:
         return self.series.files if self.series else [image for image in self.images if isinstance(image, Path)]
 
-    @property
-    def default_model(self) -> str:
-        modality = self.series and self.series.modality or "CT"
-        if modality not in ("CT", "MR"):
-            kind = modality if modality.isalpha() else "unknown"
-            raise InputError(f"{self.origin}: its modality is {kind}, not CT or MR; give a model for it with --model")
-        return modality.lower()
-
     def read_first(self) -> Volume:
         """The first channel, which can be read before the model is known."""
         if self.series:
