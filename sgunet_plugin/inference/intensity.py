@@ -59,10 +59,11 @@ def _is_rescaled(values: np.ndarray, padding: np.ndarray) -> bool:
         return True
     if air >= max(MIN_SHARE, _share(values, AIR_HU, -400) / 4):
         return False
-    if abs(floor - round(floor)) > 0.01 and abs(values.mean()) < 0.15 * values.std():
+    is_piled = _share(values, floor, floor) >= MIN_SHARE
+    if is_piled and abs(floor - round(floor)) > 0.001 and abs(values.mean()) < 0.15 * values.std():
         return True  # standardised: a window would start at a whole number
     fat, beside_fat = _share(values, -125, -75), max(_share(values, -180, -130), _share(values, -70, -20))
-    if _share(values, floor, floor) < MIN_SHARE and _share(values, AIR_HU, LOWEST_FAT_HU) > max(fat / 2, air, 0.02):
+    if not is_piled and _share(values, AIR_HU, LOWEST_FAT_HU) > max(fat / 2, air, 0.02):
         return fat < 1.5 * beside_fat  # as much below fat as a signed map has, and no peak of fat
     is_windowed = _share(values, values.max(), np.inf) > MIN_SHARE / 10
     is_floored = floor > -250 and floor % 25 == 0 and np.median(values[values > AIR_OR_FAT_HU]) > 15
