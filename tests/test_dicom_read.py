@@ -349,6 +349,15 @@ def test_a_corrupt_zip_or_member(tmp_path):
     assert "zip is truncated" in refusal(archive)
 
 
+def test_a_zipped_multiframe_file_is_compared_with_its_checksum(tmp_path):
+    (path,) = save([make_enhanced(make_slices(SCAN))], tmp_path / "scan")
+    path.write_bytes(path.read_bytes() + bytes(2**15))
+    with zipfile.ZipFile(archive := tmp_path / "scan.zip", "w") as file:
+        file.write(path, path.name)
+    archive.write_bytes(archive.read_bytes().replace(SCAN.voxels[4].tobytes(), BRIGHTER.voxels[4].tobytes()))
+    assert "IM0000.dcm is truncated or corrupt" in refusal(archive)
+
+
 def test_damage_in_a_cohort_stays_with_its_own_scan(tmp_path):
     write_series(SCAN, tmp_path / "good")
     write_series(SCAN, tmp_path / "bad")[2].write_bytes(b"")

@@ -183,3 +183,15 @@ def test_real_studies(real_data, study, slices):
     scans = {number: read_series(one) for number, one in numbered(find_series(real_data / "studies" / study)).items()}
     assert {number: len(scan.voxels) for number, scan in scans.items()} == slices
     assert not any(scan.findings for scan in scans.values())
+
+
+@given(st.integers(3, 18), st.integers(1, 6), st.sampled_from([0, 0.05, 1, 7]), st.booleans(), st.randoms())
+def test_one_scan_is_never_parted_by_its_times_and_numbers(tmp_path_factory, count, block, pace, renumbered, seeded):
+    """Slices come in blocks, each with its acquisition number, and a PACS may number them in any order."""
+    volume = replace(LONG, voxels=LONG.voxels[:count], grid=Grid((count, 10, 12), LONG.grid.affine))
+    numbers = seeded.sample(range(count), count) if renumbered else range(count, 0, -1)
+    times = [f"10{int(seconds // 60):02}{seconds % 60:05.2f}" for seconds in np.arange(count) // block * pace]
+    tags = {"AcquisitionNumber": lambda index: index // block, "AcquisitionTime": times.__getitem__}
+    folder = tmp_path_factory.mktemp("blocks")
+    save(tagged(volume, InstanceNumber=numbers.__getitem__, **tags), folder)
+    assert_same(read(folder), volume)

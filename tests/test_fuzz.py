@@ -9,11 +9,13 @@ import nibabel as nib
 import numpy as np
 import onnx
 import pytest
+import SimpleITK as sitk
 
 from sgunet_plugin import InputError
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid, write_phantom_dataset
 from sgunet_plugin.datasets.selection import select
-from sgunet_plugin.imaging.io import write_volume
+from sgunet_plugin.imaging.io import read_volume, write_volume
+from sgunet_plugin.imaging.itk import to_simpleitk
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.training.network_files import read_trained
 
@@ -127,3 +129,17 @@ def too_many_files(folder):
 )
 def test_input_past_a_limit_is_refused_within_a_cap(refused, tmp_path, make):
     assert "limit" in refused("segment", make(tmp_path), "-o", tmp_path / "mask.nii.gz", preexec_fn=capped)
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nhdr", "a.mha", "a.mhd", "a.nii", "a.hdr"])
+def test_volume_headers(tmp_path, name):
+    sitk.WriteImage(to_simpleitk(make_phantom(1, GRID)[0]), tmp_path / name)
+    original = (tmp_path / name).read_bytes()
+
+    def work(seeded):
+        content = bytearray(original)
+        content[seeded.randrange(min(len(content), 400))] = seeded.choice(b'\0\n "-.09:=A\xff')
+        (tmp_path / name).write_bytes(content)
+        read_volume(tmp_path / name)
+
+    outcomes(work, 150)

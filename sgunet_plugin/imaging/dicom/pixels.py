@@ -1,9 +1,10 @@
 """Decoding one file's frames, and saying why that failed."""
 
+import math
 import re
 from collections.abc import Iterator
 from io import BytesIO
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from pydicom import dcmread, uid
@@ -26,12 +27,14 @@ def decode(image: Slice, frames: set[int]) -> Iterator[tuple[int, np.ndarray]]:
         raise InputError(f"{image.source.name} {cause}; export it again, uncompressed")
     try:
         with image.source.open() as file:
-            # Reading a zip's member to its end checks its CRC.
-            stream = BytesIO(file.read()) if image.frame is None and image.source.member else file
+            is_streamed = not image.source.member or (image.frame is not None and not syntax.is_encapsulated)
+            stream = file if is_streamed else BytesIO(file.read())
             for frame, pixels in enumerate(_frames(image, stream)):
                 if frame in missing and pixels.shape == image.shape:
                     missing.remove(frame)
                     yield frame, pixels
+            while image.source.member and file.read(2**20):  # at its end, a zip's member is compared with its CRC
+                pass
     except Exception as error:  # each codec fails in its own way
         missing, cause = frames, unreadable(error) or _cause(error, syntax)
     if missing:
@@ -49,9 +52,13 @@ def _frames(image: Slice, file: BinaryIO) -> Iterator[np.ndarray]:
     decoder = jpeg.decoder(syntax) if syntax in jpeg.CODECS else get_decoder(syntax)
     # Left to choose, pydicom tries GDCM first if it is installed, which can crash on damaged data.
     plugin = "pydicom" if syntax == uid.RLELossless else ""
-    rows, columns = image.shape
-    decoded = decoder.iter_array(file, raw=True, decoding_plugin=plugin, rows=rows, columns=columns, **options)
-    return (pixels for pixels, _ in decoded)
+    options = options | {"rows": image.shape[0], "columns": image.shape[1]}
+    if image.frame is not None and not syntax.is_encapsulated:
+        # Given the file, pydicom goes back to the first frame after each, which inflates a zip's member all over again.
+        size = math.prod(image.shape) * options.get("bits_allocated", 0) // 8
+        one: dict[str, Any] = options | {"number_of_frames": 1}
+        return (decoder.as_array(file.read(size), raw=True, **one)[0] for _ in range(options["number_of_frames"]))
+    return (pixels for pixels, _ in decoder.iter_array(file, raw=True, decoding_plugin=plugin, **options))
 
 
 def _cause(error: Exception, syntax: uid.UID) -> str:
