@@ -47,6 +47,13 @@ def one_line(error: BaseException) -> str | None:
     return "error: " + (TOO_LITTLE_MEMORY if isinstance(cause, MemoryError) else " ".join(str(cause).split()))
 
 
+def failure_line(error: Exception) -> str:
+    """Why one of several scans failed. Not even a fault of ours may stop the others."""
+    return (one_line(error) or f"unexpected {type(error).__name__}; segment it alone to see why").removeprefix(
+        "error: "
+    )
+
+
 @contextmanager
 def exit_with_one_line() -> Iterator[None]:
     try:

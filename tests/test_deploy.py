@@ -104,6 +104,18 @@ def test_the_sdks_variables_and_the_choice_of_series(app, phantom_model, tmp_pat
 
 
 @pytest.mark.full
+def test_a_series_that_fails_does_not_stop_the_others(app, phantom_model, tmp_path):
+    for number in 1, 2, 3:
+        paths = write_series(SCAN, tmp_path / "input" / str(number), StudyInstanceUID="1.2", SeriesNumber=number)
+        if number != 2:
+            paths[5].write_bytes(b"")
+    result = app("--series", "all", "-m", phantom_model)
+    assert result.returncode == 1 and result.stdout.split() == ["output/segmentation_series2.dcm"]
+    assert [line.split(": ")[1] for line in result.stderr.splitlines()] == [f"segmentation_series{n}" for n in (1, 3)]
+    assert read_seg(tmp_path / "output" / "segmentation_series2.dcm", SCAN.grid).max() == 4
+
+
+@pytest.mark.full
 def test_with_no_model_the_app_goes_by_modality(app, tmp_path):
     write_series(replace(SCAN, voxels=(SCAN.voxels + 200).clip(0)), tmp_path / "input", Modality="MR")
     assert app().returncode == 0

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("cli", "deploy", "nnunet_trainers", "cohort", "api", "workflow", "training"),
     *("datasets", "evaluation", "inference", "reports", "nn", "imaging"),
-    *("progress", "startup", "threads", "files", "findings", "errors"),
+    *("progress", "startup", "threads", "guard", "files", "findings", "errors"),
 ]
 TRAINING_PARTS = {"nnunet_trainers", "workflow", "training", "nn"}
 TRAINING_LIBRARIES = {"torch", "monai", "ignite", "nnunetv2", "onnx"}

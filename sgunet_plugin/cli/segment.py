@@ -34,17 +34,19 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _is_cohort(source: Path, output: str) -> bool:
-    """Anything but one volume file, if the output is a folder, ends like one or has no suffix of letters."""
+    """Anything but one volume file, if the output is a folder."""
     from sgunet_plugin.imaging.io import volume_suffix
 
-    if volume_suffix(source) and not source.is_dir():
-        return False
+    return _is_folder(output) and (source.is_dir() or not volume_suffix(source))
+
+
+def _is_folder(output: str) -> bool:
     return Path(output).is_dir() or output.endswith(("/", os.sep)) or not Path(output).suffix[1:].isalpha()
 
 
 @no_garbage_collection()
 def _run_one(options: argparse.Namespace) -> None:
-    from sgunet_plugin.imaging.io import volume_suffix
+    from sgunet_plugin.imaging.io import volume_stem, volume_suffix
     from sgunet_plugin.inference.job import segment_scan
     from sgunet_plugin.inference.scans import find_scan
     from sgunet_plugin.reports.outputs import Outputs
@@ -52,7 +54,10 @@ def _run_one(options: argparse.Namespace) -> None:
     if options.shard:
         raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
     keep_freed_memory()
-    outputs = Outputs(Path(options.output), options.format, options.volumes, options.preview)
+    mask = Path(options.output)
+    if _is_folder(options.output):
+        mask /= volume_stem(options.input) + FORMATS[options.format or "nii.gz"]
+    outputs = Outputs(mask, options.format, options.volumes, options.preview)
     outputs.check([options.input])
     if not (suffix := volume_suffix(options.input)):
         import_without("pydicom", "gdcm", "requests")

@@ -37,9 +37,11 @@ def main() -> None:
         source, output = Path(options.input or paths.input), Path(options.output or paths.output)
         app = SegmentationApp(source, output, find_model(options.model or paths.model), options.series)
         app.run()
-    for finding in app.segmenter.findings:
-        print(f"warning: {source}: {finding.sentence}", file=sys.stderr)
-    print(*app.segmenter.written, sep="\n")
+    for line in app.segmenter.warnings:
+        print(f"warning: {line}", file=sys.stderr)
+    for path in app.segmenter.written:
+        print(path)
+    sys.exit("\n".join(f"error: {line}" for line in app.segmenter.failures) or None)
 
 
 if __name__ == "__main__":

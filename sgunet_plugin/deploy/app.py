@@ -10,11 +10,12 @@ from typing import Any
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, OperatorSpec
 
+from sgunet_plugin.errors import failure_line
 from sgunet_plugin.files import check_writable
-from sgunet_plugin.findings import Finding
 from sgunet_plugin.imaging.dicom.series import choose_series, find_series, numbered
 from sgunet_plugin.inference.job import segment_scan
 from sgunet_plugin.inference.scans import Scan
+from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.reports.outputs import Outputs
 
 NAME = "segmentation"
@@ -53,22 +54,31 @@ class SelectSeriesOperator(_Step):
 
 
 class SegmentOperator(_Step):
-    """Receives `scans`, and writes a DICOM SEG for each."""
+    """Receives `scans`, and writes a DICOM SEG for each. One that fails is a line in `failures`."""
 
     def __init__(self, fragment: Any, output: Path, model: str | Path | None, name: str) -> None:
         self._output, self._model = output, model
         self.written: list[Path] = []
-        self.findings: list[Finding] = []
+        self.warnings: list[str] = []
+        self.failures: list[str] = []
         super().__init__(fragment, name=name)
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.input("scans")
 
     def work(self, op_input: Any, op_output: Any) -> None:
-        for scan in op_input.receive("scans"):
-            path = self._output / f"{scan.name}.dcm"
-            self.findings += segment_scan(scan, Outputs(path), self._model).findings
-            self.written.append(path)
+        if self._model:
+            model_path(self._model)  # a missing model is no fault of each series
+        scans = op_input.receive("scans")
+        for scan in scans:
+            path, which = self._output / f"{scan.name}.dcm", f"{scan.name}: " if len(scans) > 1 else ""
+            try:
+                findings = segment_scan(scan, Outputs(path), self._model).findings
+            except Exception as error:
+                self.failures.append(which + failure_line(error))
+            else:
+                self.warnings += [f"{which}{scan.origin}: {finding.sentence}" for finding in findings]
+                self.written.append(path)
 
 
 class SegmentationApp(Application):

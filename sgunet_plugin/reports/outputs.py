@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
+from sgunet_plugin.findings import Finding
+from sgunet_plugin.guard import guarded_output
 from sgunet_plugin.imaging.dicom.regular import seg_findings
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.volume import Volume
@@ -71,26 +73,35 @@ class Outputs:
 
     def write(self, name: str, result: "Result") -> "Result":
         """`name` is the table's for the scan. Returns the result with any finding that writing added."""
-        if self.mask_format == "seg" and self.mask:
-            from sgunet_plugin.imaging.dicom.seg import write_seg
-
-            result = result.noting(*seg_findings(result.mask.grid))
-            write_seg(result, self.mask)
-        elif self.mask_format == "rtstruct" and self.mask:
-            from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
-
-            write_rtstruct(result, self.mask)
-        elif self.mask:
-            with blaming(self.mask):
-                label_map = result.label_map(nifti=self.mask_format in ("nii", "nii.gz"))
-            write_volume(label_map, self.mask)
-            result = result.noting(*label_map.findings)
+        noted: list[Finding] = []
+        if self.mask:
+            with guarded_output(self.mask, noted.append) as path:
+                result = self._write_mask(result, path)
         if self.volumes:
             from sgunet_plugin.reports.table import write_volumes
 
-            write_volumes({name: result}, self.volumes)
+            with guarded_output(self.volumes, noted.append) as path:
+                write_volumes({name: result}, path)
         if self.preview:
             from sgunet_plugin.reports.preview import write_preview
 
-            write_preview(result, self.preview)
+            with guarded_output(self.preview, noted.append) as path:
+                write_preview(result, path)
+        return result.noting(*noted)
+
+    def _write_mask(self, result: "Result", path: Path) -> "Result":
+        if self.mask_format == "seg":
+            from sgunet_plugin.imaging.dicom.seg import write_seg
+
+            result = result.noting(*seg_findings(result.mask.grid))
+            write_seg(result, path)
+        elif self.mask_format == "rtstruct":
+            from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
+
+            write_rtstruct(result, path)
+        else:
+            with blaming(self.mask):
+                label_map = result.label_map()
+            write_volume(label_map, path)
+            result = result.noting(*label_map.findings)
         return result
