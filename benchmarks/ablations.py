@@ -33,13 +33,9 @@ ARMS = {
     **{f"theta1 {theta}": {"theta1": theta} for theta in (3, 5)},
     **{f"theta2 {theta}": {"theta2": theta} for theta in (0.05, 0.1)},
     **{f"alpha {alpha}": {"alpha": alpha} for alpha in (0.5, 1)},
-    "no ramp": {"presets#fast#ramp": "0,0"},
-    "no Dice loss": {"alpha": 0.5, "presets#fast#dice": 0},
-    "Adam": {
-        "presets#fast#optimizer": "$torch.optim.Adam",
-        "presets#fast#schedule": "$optimizers.poly",
-        "learning_rate": 1e-3,
-    },
+    "no ramp": {"ramp": "0,0"},
+    "no Dice loss": {"alpha": 0.5, "dice": 0},
+    "Adam": {"optimizer": "adam", "learning_rate": 1e-3, "warm_up": 0, "decay": 1},
 }
 QUESTIONS = [(DEFAULT, NARROWED), (DEFAULT, NO_SHAPE_LOSS)]
 

@@ -26,7 +26,7 @@ from sgunet_plugin.imaging.dicom.series import find_series
 from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.model import Model
-from sgunet_plugin.workflow.validation import check_unseen
+from sgunet_plugin.training.validation import check_unseen
 
 CONFIGS = Path(__file__).parents[1] / "bundle" / "configs"
 DATASETS = {"CT": ["btcv_ct"], "MR": ["chaos_mr_t2", "chaos_mr_t1"]}
@@ -116,11 +116,11 @@ def main() -> None:
     modality, names = model.spec.modality, list(model.spec.names.values())
 
     for dataset in DATASETS[modality] if {"variations", "absences"} & {*options.parts} else ():
-        selection = select(options.data / dataset, options.fold, names)
+        selection = select([options.data / dataset], options.fold, {name: [name] for name in names})
         cases = map(read_case, selection.validation)
         pairs: list[Pair] = [(scans[0], truth) for scans, truth in cases]
         if "variations" in options.parts:
-            check_unseen(model, survey(selection)[len(selection.train) :])
+            check_unseen(model, survey(selection).validation)
             report_variations(model, dataset, pairs)
         if "absences" in options.parts:
             header(dataset, "Millilitres of what is not there, by patient")

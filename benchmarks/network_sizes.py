@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from sgunet_plugin.nn.backbones import BACKBONES, Backbone
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.networks import PaperSGUNet
-from sgunet_plugin.training.backbones import BACKBONES, Backbone
 
 #: Millions of parameters and "GFLOPs", vanilla and then ultralight, from the paper's Tables VIII to X.
 PUBLISHED = {

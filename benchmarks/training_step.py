@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from interface_inputs import DATASET
 
-BUNDLE = Path(__file__).parents[1] / "bundle"
 #: The first few allocate memory and choose kernels.
 WARM_UP = {"cpu": 1, "cuda": 20}
 STEPS = {"cpu": 3, "cuda": 60}
@@ -22,17 +21,18 @@ BUNDLE_NETWORKS = {
 
 def bundle_steps(name: str, patch: list[int], device: str, steps: int, work: Path) -> list[float]:
     from ignite.engine import Events
-    from monai.bundle import ConfigWorkflow
 
-    settings = BUNDLE_NETWORKS[name] | {"dataset_dir": str(work / "raw" / DATASET), "fold": "all", "device": device}
+    from sgunet_plugin.training.process import training_process
+    from sgunet_plugin.training.run import Run
+    from sgunet_plugin.training.run_folder import RunFolder
+    from sgunet_plugin.training.settings import parse_settings
+
+    settings = BUNDLE_NETWORKS[name] | {"dataset_dir": work / "raw" / DATASET, "fold": "all", "ramp": [0, 0]}
     settings |= {"patch_size": patch, "spacing": [3, 3, 3], "batch_size": 2, "epochs": 1, "steps_per_epoch": steps}
-    settings |= {"presets#fast#ramp": [0, 0], "run": ["$@load_case.fill(@train#dataset#data)", "@train#trainer"]}
-    with tempfile.TemporaryDirectory() as output:
-        workflow = ConfigWorkflow(str(BUNDLE / "configs" / "train.json"), output_dir=output, **settings)
-        workflow.initialize()
-        trainer, ends = workflow.run()[-1], []
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: ends.append(time.perf_counter()))
-        trainer.run()
+    with tempfile.TemporaryDirectory() as output, training_process(torch.device(device), seed=0):
+        run, ends = Run(parse_settings(settings), RunFolder(output), torch.device(device)), []
+        run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: ends.append(time.perf_counter()))
+        run.fit()
     return ends
 
 

@@ -38,8 +38,8 @@ def main() -> None:
         run("monai.bundle", "run", "training", "--config_file", TRAIN_CONFIG, *settings)
         model = ["--model", folder / "run" / "model.onnx"]
     if not scan:
-        unseen = select(data).validation[0]
-        scan, truth = unseen["image"][0], unseen["label"]
+        unseen = select([data]).validation[0]
+        scan, truth = unseen.images[0], unseen.mask
     mask, picture = folder / "mask.nii.gz", folder / "preview.png"
     run("sgunet_plugin", "segment", scan, "-o", mask, "--preview", picture, *model)
     if truth:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from nnunet_trainers.trainer import SGUNetTrainer
 from sgunet_plugin.nn.losses import BinaryMaskLoss, SegmentationLoss
 from sgunet_plugin.nn.networks import FastSGUNet, PaperSGUNet, Strides
-from sgunet_plugin.training.optimizers import Muon, poly, trapezoid
-from sgunet_plugin.training.shape_guidance import ShapeGuidance
+from sgunet_plugin.training.recipes import FAST, PAPER
 
 STAGES = 5
 
@@ -44,6 +43,10 @@ class _PresetTrainer(SGUNetTrainer):
         self.enable_deep_supervision = False
         super().initialize()
 
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, "_Schedule"]:
+        optimizer = self.recipe.make_optimizer(self.network.parameters())
+        return optimizer, _Schedule(self, optimizer)
+
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
         """There is none to switch."""
 
@@ -55,18 +58,18 @@ class _PresetTrainer(SGUNetTrainer):
 class _Schedule:
     """In place of nnU-Net's scheduler. It keeps no count of its own, so a resumed run needs nothing restored."""
 
-    def __init__(self, trainer: SGUNetTrainer, optimizer: torch.optim.Optimizer, shape: Callable[[float], float]):
-        self.trainer, self.optimizer, self.shape = trainer, optimizer, shape
+    def __init__(self, trainer: SGUNetTrainer, optimizer: torch.optim.Optimizer) -> None:
+        self.trainer, self.optimizer = trainer, optimizer
 
     def step(self, epoch: int | None = None) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = self.trainer.initial_lr * self.shape(self.trainer.progress)
+            group["lr"] = self.trainer.recipe.rate(self.trainer.progress)
 
 
 class SGUNetTrainerFast(_PresetTrainer):
     """The `fast` network with its own optimiser, and nnU-Net's loss."""
 
-    delta = 0.5
+    delta = FAST.delta
 
     @classmethod
     def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
@@ -75,28 +78,17 @@ class SGUNetTrainerFast(_PresetTrainer):
             planned = [stem, *planned[2:]]
         return FastSGUNet(in_channels, out_channels, planned[:STAGES], delta=cls.delta)
 
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, _Schedule]:
-        optimizer = Muon(self.network.parameters(), self.initial_lr)
-        return optimizer, _Schedule(self, optimizer, trapezoid)
-
 
 class SGUNetTrainerPaper(_PresetTrainer):
     """The paper's network, losses and optimiser."""
 
-    theta1 = 5.0
-    alpha = 0.5
-    learning_rate = 1e-3
+    preset = PAPER
+    theta1, theta2, learning_rate = PAPER.theta1, PAPER.theta2, PAPER.learning_rate
+    alpha = PAPER.alpha
 
     @classmethod
     def build_preset(cls, in_channels: int, out_channels: int, planned: Strides) -> nn.Module:
         return PaperSGUNet(in_channels, out_channels, planned[:STAGES], delta=cls.delta)
-
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, _Schedule]:
-        optimizer = torch.optim.Adam(self.network.parameters(), self.initial_lr)
-        return optimizer, _Schedule(self, optimizer, poly)
-
-    def build_guidance(self, **options: Any) -> ShapeGuidance:
-        return super().build_guidance(reconstruction_loss=BinaryMaskLoss(self.alpha), **options)
 
     def _build_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         loss = (BinaryMaskLoss if self.label_manager.has_regions else SegmentationLoss)(self.alpha)

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from sgunet_plugin.errors import exit_with_one_line
 from sgunet_plugin.nn.convert import count_parameters, to_ultralight
 from sgunet_plugin.startup import keep_freed_memory
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
+from sgunet_plugin.training.recipes import FAST, PAPER, Recipe
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
 
 #: nnU-Net turns slices by up to 180°, which puts the left kidney where the right one was.
@@ -31,10 +33,10 @@ TERMS = ("segmentation_loss", "shape_loss", "reconstruction_loss")
 class SGUNetTrainer(nnUNetTrainer):
     """A subclass may set any of these."""
 
-    delta = 0.25
-    theta1 = 1.0
-    theta2 = 0.01
-    learning_rate = 1e-2
+    preset = FAST
+    delta = PAPER.delta
+    theta1, theta2, learning_rate = FAST.theta1, FAST.theta2, FAST.learning_rate
+    alpha = FAST.alpha
     #: Bring back nnU-Net's mirroring and rotations. Only for data with no left and right to tell apart.
     mirror = False
 
@@ -84,11 +86,17 @@ class SGUNetTrainer(nnUNetTrainer):
         self.print_to_log_file("Network:", getattr(network, "conversion", f"{count_parameters(network):,} parameters"))
         self.print_to_log_file(f"Shape autoencoder, for training only: {count_parameters(self.guidance):,} parameters")
 
-    def build_guidance(self, **options: Any) -> ShapeGuidance:
+    @property
+    def recipe(self) -> Recipe:
+        """The bundle's preset, with what a subclass has set."""
+        own = {name: getattr(self, name) for name in ("theta1", "theta2", "alpha")}
+        return replace(self.preset, learning_rate=self.initial_lr, **own)
+
+    def build_guidance(self) -> ShapeGuidance:
         regions = self.label_manager.has_regions
         organs = self.label_manager.num_segmentation_heads - (not regions)
         size = self.configuration_manager.patch_size
-        return ShapeGuidance(organs, size, theta1=self.theta1, theta2=self.theta2, regions=regions, **options)
+        return self.recipe.make_guidance(organs, size, regions=regions)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple:
         stock = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()

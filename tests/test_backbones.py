@@ -14,12 +14,12 @@ from sgunet_plugin.cli import main
 from sgunet_plugin.datasets.phantoms import phantom_grid, write_phantom_dataset
 from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.nn.backbones import BACKBONES, Backbone
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.convolutions import AsymmetricConv, SeparableConv, VanillaConv
 from sgunet_plugin.nn.slices import to_slices, to_volumes
 from sgunet_plugin.nn.vnet import _PlanarConv
 from sgunet_plugin.nn.volume_network import VolumeNetwork
-from sgunet_plugin.training.backbones import BACKBONES, Backbone
 from sgunet_plugin.training.checkpoints import load_safely
 from sgunet_plugin.training.network_files import read_trained
 
@@ -106,7 +106,7 @@ def test_a_vnet_is_fine_tuned_on_other_labels_as_from_lits_to_ircadb(dataset, tm
     torch.testing.assert_close(new["body.head.weight"], old["body.head.weight"][[0, 4]])
     main(["export", str(tmp_path / "second" / "checkpoint.pt"), "-o", str(tmp_path / "again.onnx")])
     assert Model(tmp_path / "again.onnx").spec.names == {1: "spleen"}
-    assert json.loads(second["settings"]["values"]["preset"]) == "vnet"
+    assert json.loads(second["settings"])["preset"] == "vnet"
 
 
 def test_the_slice_convolutions_are_the_3d_ones_that_they_stand_for():

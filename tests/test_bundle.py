@@ -1,6 +1,7 @@
 """The MONAI bundle, through its real commands."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -19,11 +20,11 @@ from voxel_orders import ORDERS, reordered
 import sgunet_plugin
 from sgunet_plugin.cli import main
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid, write_phantom_dataset
+from sgunet_plugin.errors import one_line
 from sgunet_plugin.imaging.io import read_mask, read_volume, write_volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.training.checkpoints import load_safely
 from sgunet_plugin.training.network_files import read_trained
-from sgunet_plugin.workflow.config import explain
 
 CONFIGS = Path(__file__).parents[1] / "bundle" / "configs"
 TRAIN = str(CONFIGS / "train.json")
@@ -49,7 +50,7 @@ def train(dataset, output, **settings):
 def refusal(work, *arguments, **options):
     with pytest.raises(RuntimeError) as caught:
         work(*arguments, **options)
-    return explain(caught.value)
+    return one_line(caught.value)
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,7 @@ def test_export_runs_no_code_from_a_checkpoint(finished, tmp_path):
     checkpoint["trained"]["definition"] = {"_target_": "os.mkdir", "path": str(tmp_path / "ran")}
     torch.save(checkpoint, tmp_path / "named.pt")
     torch.save({"trained": Path("any pickled object")}, tmp_path / "pickled.pt")
-    for name, cause in (("named.pt", "neither ours nor MONAI's"), ("pickled.pt", "more than weights")):
+    for name, cause in (("named.pt", "no network 'os.mkdir'"), ("pickled.pt", "more than weights")):
         with pytest.raises(SystemExit, match=cause):
             main(["export", str(tmp_path / name), "-o", str(tmp_path / "model.onnx")])
     assert not (tmp_path / "ran").exists()
@@ -227,11 +228,13 @@ def test_a_mistyped_setting_in_an_edited_config_is_refused_but_not_a_comment_or_
         ({"train#handler": []}, "train::handler is not a setting"),
         ({"train#trainer#max_epoch": 3}, "max_epoch"),
         ({"network_def#detla": 1}, "detla"),
-        ({"preset": "quick"}, "choose one of fast, paper"),
+        ({"preset": "quick"}, "--preset is 'quick'"),
+        ({"train#patch#degres": 5}, "degres"),
+        ({"train#augmentations": [{"kind": "fatty_organ", "prob": 0, "organ": "pancreas"}]}, "names 'pancreas'"),
         ({"minutes": 1}, "choose one"),
         ({"device": "cuda:99"}, "use --device cpu"),
-        ({"epochs": 0}, "positive whole number"),
-        ({"batch_size": 0}, "positive whole number"),
+        ({"epochs": 0}, "Expected int >= 1"),
+        ({"batch_size": 0}, "Expected int >= 1"),
         ({"piece_rules": {"lung": {}}}, "'lung'"),
     ],
 )
@@ -244,7 +247,7 @@ def test_overriding_the_loss_a_transform_or_the_seed_changes_the_run(dataset, tm
     overrides = [
         {},
         {"loss": {"_target_": "DiceLoss", "to_onehot_y": True, "softmax": True}},
-        {"train#anatomy_transforms": [{"_target_": "RandGaussianNoised", "keys": "image", "prob": 1.0}]},
+        {"train#augmentations": [{"kind": "removal", "prob": 1, "organs": [["Kidney Left"]]}]},
         {"seed": 1},
         {"saae": "false"},
     ]
@@ -254,8 +257,8 @@ def test_overriding_the_loss_a_transform_or_the_seed_changes_the_run(dataset, tm
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(dataset, tmp_path):
-    schedule = "$lambda progress: 1 if progress < 0.4 else float('nan')"
-    settings = BRIEF | {"epochs": 4, "train#trainer#schedule": schedule}
+    loss = "$(lambda n: lambda logits, _: logits.mean() * (1 if next(n) < 4 else float('nan')))(iter(range(9)))"
+    settings = BRIEF | {"epochs": 4, "loss": loss}
     assert "NaN" in refusal(train, dataset, tmp_path, **settings)
     kept = load_safely(tmp_path / "checkpoint.pt")
     assert kept["position"][0] == 2
@@ -272,7 +275,7 @@ def test_minutes_fit_the_whole_schedule(dataset, tmp_path):
 
 def test_the_paper_preset_trains_the_papers_network_with_its_recipe(dataset, tmp_path):
     run = train(dataset, tmp_path, preset="paper", labels="liver", epochs=1, steps_per_epoch=2, batch_size=2)
-    assert run["trained"]["definition"]["_target_"].endswith("PaperSGUNet")
+    assert run["trained"]["definition"]["name"] == "paper"
     assert run["trained"]["spatial_dims"] == 2
     assert run["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.001 * 0.5**0.9)
     assert Model(tmp_path).spec.channels[0].window == (-200, 250)
@@ -309,8 +312,9 @@ def test_fine_tuning_starts_from_a_model_files_weights_and_matches_labels_by_nam
 
 def test_an_extra_dataset_changes_the_run_but_cannot_leak_a_validation_scan(dataset, tmp_path):
     extra = shutil.copytree(dataset, tmp_path / "extra")
-    plain = train(dataset, tmp_path / "plain", **BRIEF)["trained"]
-    settings = BRIEF | {"extra_dataset_dir": str(extra), "train#dataset#extra_share": 1}
+    settings = BRIEF | {"train#augmentations": [{"kind": "painted_contrast", "prob": 1, "cases": "extra"}]}
+    plain = train(dataset, tmp_path / "plain", **settings)["trained"]
+    settings |= {"extra_dataset_dir": str(extra), "source_weights": {"extra": 0.9}}
     mixed = train(dataset, tmp_path / "mixed", **settings)["trained"]
     assert mixed["trained_on"] == plain["trained_on"]  # cases named like a validation case are left out
     assert not torch.equal(mixed["weights"]["head.weight"], plain["weights"]["head.weight"])
@@ -331,7 +335,7 @@ def test_the_command_writes_out_a_bundle_that_runs_with_its_weights(finished, da
         main(["bundle", str(folder)])
 
 
-def test_two_processes_train_one_model_and_one_saae(dataset, tmp_path):
+def test_two_processes_train_one_model_and_one_saae(dataset, tmp_path, monkeypatch):
     launcher = [
         "-m",
         "torch.distributed.run",
@@ -340,10 +344,9 @@ def test_two_processes_train_one_model_and_one_saae(dataset, tmp_path):
         "--rdzv-endpoint=127.0.0.1:0",
     ]
     launcher += ["--local-addr=127.0.0.1"]
-    state = "[p.data for m in (@segmenter, @shape_guidance) for p in m.parameters()]"
-    state += " + [@train#trainer.state.batch['image']]"
-    overlay = tmp_path / "dump.json"
-    overlay.write_text(json.dumps({"finalize": [f"$torch.save({state}, '{tmp_path}/rank' + os.environ['RANK'])"]}))
+    overlay, dump = tmp_path / "dump.json", {"_target_": "rank_dump.RankDump", "folder": str(tmp_path)}
+    overlay.write_text(json.dumps({"train#handlers": [dump]}))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     settings = SMALL | {"minutes": 0.03, "steps_per_epoch": 5, "output_dir": tmp_path / "run"}
     run = command(CONFIGS / "multi_gpu_train.json", overlay, launcher=launcher, dataset_dir=dataset, **settings)
     result = subprocess.run(run, capture_output=True, text=True, timeout=300)
@@ -352,3 +355,31 @@ def test_two_processes_train_one_model_and_one_saae(dataset, tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert not torch.equal(first_batch, second_batch)
     assert (tmp_path / "run" / "model.onnx").exists()
+
+
+def test_a_runs_saved_settings_repeat_it(dataset, tmp_path):
+    extra = shutil.copytree(dataset, tmp_path / "extra")
+    chosen = {"extra_dataset_dir": str(extra), "labels": "liver,kidneys=left_kidney+right_kidney", "theta2": 0.03}
+    chosen |= {"train#patch#degrees": 20, "loss": {"_target_": "DiceLoss", "to_onehot_y": True, "softmax": True}}
+    first = train(dataset, tmp_path / "first", **BRIEF, **chosen)
+    monai.bundle.run(config_file=str(tmp_path / "first/configs/train.json"), output_dir=str(tmp_path / "again"))
+    again = load_safely(tmp_path / "again" / "checkpoint.pt")
+    assert again["settings"] == first["settings"]
+    torch.testing.assert_close(again["trained"]["weights"], first["trained"]["weights"], rtol=0, atol=0)
+
+
+def test_a_changed_header_keeps_a_run_from_resuming(dataset, tmp_path):
+    data = shutil.copytree(dataset, tmp_path / "data")
+    train(data, tmp_path / "run", **BRIEF)
+    (tmp_path / "run" / "model.onnx").unlink()
+    for path in data.glob("*Tr/phantom_01*"):
+        volume = read_volume(path)
+        mirrored = replace(volume.grid, affine=np.diag([-1, 1, 1, 1]) @ volume.grid.affine)
+        write_volume(replace(volume, grid=mirrored, header=None), path)
+    assert "other data" in refusal(train, data, tmp_path / "run", **BRIEF)
+
+
+def test_monai_loads_the_whole_trained_network(finished):
+    loaded = monai.bundle.load(finished.name, bundle_dir=finished.parent, device="cpu")
+    torch.testing.assert_close(loaded.state_dict(), load_safely(finished / "models" / "model.pt"))
+    assert "Weights inherit the terms" in (finished / "LICENSE").read_text()

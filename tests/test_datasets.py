@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from voxel_orders import ORDERS, reordered
@@ -13,14 +14,15 @@ from voxel_orders import ORDERS, reordered
 from sgunet_plugin import InputError
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid, write_phantom_dataset
 from sgunet_plugin.datasets.raw import read_dataset
-from sgunet_plugin.datasets.selection import select
-from sgunet_plugin.datasets.survey import survey
+from sgunet_plugin.datasets.survey import Survey, survey
 from sgunet_plugin.imaging.io import read_volume, write_volume
 from sgunet_plugin.imaging.volume import Grid
 from sgunet_plugin.nn.networks import FastSGUNet
-from sgunet_plugin.training.augmentation import RandPatchd
-from sgunet_plugin.training.case_cache import LoadCachedCased
+from sgunet_plugin.training.augmentation.cutting import Cutting, sample
+from sgunet_plugin.training.case_cache import CaseCache
 from sgunet_plugin.training.planning import Budget, make_plan
+from sgunet_plugin.training.settings import parse_settings
+from sgunet_plugin.training.setup import select_cases
 
 BUDGET = Budget(spatial_dims=3, stem_stride=2, scan_voxels=6e6, plane_side=256, patch_voxels=80_000)
 CASES = [f"phantom_{number:02d}" for number in range(4)]
@@ -51,8 +53,16 @@ def rewrite(path, change):
     write_volume(replace(change(read_volume(path)), header=None), path)
 
 
+def as_floats(scan):
+    return replace(scan, voxels=scan.values(), header=None)
+
+
 def shifted(millimetres):
     return lambda mask: replace(mask, grid=Grid(mask.grid.shape, mask.grid.affine + np.eye(4, k=3) * millimetres))
+
+
+def select(dataset, fold=0, **options):
+    return select_cases(parse_settings({"dataset_dir": dataset, "fold": fold, **options}))
 
 
 def plan(dataset, **options):
@@ -84,6 +94,10 @@ FAULTS = {
     "phantom_9.*lacks": lambda d: split(d, CASES, ["phantom_9"]),
     "phantom_00.*same scan as phantom_01": lambda d: shutil.copy(
         *(d / f"imagesTr/phantom_0{n}_0000.nii.gz" for n in "01")
+    ),
+    "phantom_00.*same scan as phantom_02": lambda d: write_volume(
+        reordered(as_floats(read_volume(d / "imagesTr/phantom_00_0000.nii.gz")), ORDERS[0]),
+        d / "imagesTr/phantom_02_0000.nii.gz",
     ),
     "'kidneys' is a region": lambda d: describe(d, labels={"background": 0, "kidneys": [2, 3]}),
     "ignore label": lambda d: describe(d, labels={"background": 0, "liver": 1, "ignore": 2}),
@@ -133,7 +147,7 @@ def test_any_dataset_json_is_read_or_refused_in_one_line(original, tmp_path_fact
 
 def test_splits_are_honoured_and_a_patient_stays_in_one_fold_across_datasets(dataset, original):
     split(dataset, CASES[:2], CASES[3:])
-    names = lambda cases: [case["name"] for case in cases]  # noqa: E731
+    names = lambda cases: [case.name for case in cases]  # noqa: E731
     assert (names(select(dataset).train), names(select(dataset).validation)) == (CASES[:2], CASES[3:])
     assert (names(select(dataset, "all").train), select(dataset, "all").validation) == (CASES, [])
     both = select([dataset, original])
@@ -147,16 +161,16 @@ def test_splits_are_honoured_and_a_patient_stays_in_one_fold_across_datasets(dat
 def test_labels_are_selected_merged_and_renumbered_by_name(dataset):
     selection = select(dataset, labels="spleen, kidneys=Kidney Left+right_kidney", auxiliary_labels=("liver",))
     assert selection.labels == {1: "spleen", 2: "kidneys"}
-    assert selection.train[0]["classes"] == {0: 0, 4: 1, 2: 2, 3: 2, 1: 3}
-    with pytest.raises(InputError, match="no label 'pancreas'"):
+    assert selection.train[0].classes == {0: 0, 4: 1, 2: 2, 3: 2, 1: 3}
+    with pytest.raises(InputError, match="no dataset has the label 'pancreas'"):
         select(dataset, labels="pancreas")
 
 
 @given(st.tuples(*[st.integers(6, 700)] * 3), st.tuples(*[st.floats(0.4, 9)] * 3))
 def test_every_plan_fits_its_network_and_its_budget(original, shape, spacing):
     selection = select(original)
-    facts = [replace(case, grid=phantom_grid(shape, spacing)) for case in survey(selection)]
-    planned = make_plan(selection, facts, BUDGET)
+    facts = [replace(case, grid=phantom_grid(shape, spacing)) for case in survey(selection).train]
+    planned = make_plan(selection, Survey(facts, [], []), BUDGET)
     assert not np.mod(planned.patch_size, FastSGUNet(1, 2, planned.strides).divisor).any()
     assert np.prod(planned.patch_size) / np.prod(planned.strides[0]) < 2 * BUDGET.patch_voxels
     assert np.prod(shape) * np.prod(spacing) / np.prod(planned.spec.spacing) < 1.05 * BUDGET.scan_voxels
@@ -166,11 +180,36 @@ def test_patches_keep_image_and_label_together_and_left_on_the_left(dataset, tmp
     for kind, volume in zip(("imagesTr/phantom_01_0000", "labelsTr/phantom_01"), make_phantom(1), strict=True):
         write_volume(reordered(volume, ORDERS[29]), dataset / f"{kind}.nii.gz")
     spec = make_plan(selection := select(dataset), survey(selection), BUDGET, spacing=(5, 3, 4)).spec
-    case = LoadCachedCased(spec, tmp_path / "cache")(selection.train[0])
-    assert isinstance(case["image"], np.memmap)
-    cut = RandPatchd((24, 64, 64), spec.spacing).set_random_state(0)
-    for _ in range(10):
-        patch = cut(case)
-        image, label = patch["image"][0].numpy(), patch["label"][0].numpy()
+    (cache := CaseCache(spec, list(spec.names.values()), tmp_path / "cache")).fill(selection.train[:1])
+    case, random, size = cache.load(selection.train[0]), np.random.default_rng(0), (24, 80, 80)
+    assert isinstance(case.image, np.memmap)
+    blocks = [Cutting(foreground=1).block(case, size, spec.spacing, random) for _ in range(10)]
+    for (image,), (label,) in zip(*(batch.numpy() for batch in sample(blocks, size, torch.device("cpu"))), strict=True):
         assert np.median(image[label == 2]) * 475 - 200 == pytest.approx(180, abs=25)
         assert (label == 2).nonzero()[2].mean() < (label == 3).nonzero()[2].mean()
+
+
+def test_a_copy_in_another_voxel_order_cannot_be_unlabelled_data_for_its_own_validation(dataset, tmp_path):
+    scan = as_floats(read_volume(dataset / "imagesTr/phantom_00_0000.nii.gz"))
+    write_volume(reordered(scan, ORDERS[29]), tmp_path / "more" / "copy.nrrd")
+    with pytest.raises(InputError, match="phantom_00.*same scan as copy"):
+        plan(dataset, unlabelled=tmp_path / "more")
+
+
+def test_datasets_that_label_different_organs_join_by_name(dataset, original):
+    describe(dataset, labels={"background": 0, "Kidney Left": 3, "stomach": 1, "aorta": 2, "spleen": 4})
+    selection = select([original, dataset])
+    assert list(selection.labels.values()) == ["liver", "right_kidney", "left_kidney", "spleen", "stomach", "aorta"]
+    first, second = (source.cases[0] for source in selection.sources)
+    assert (first.known, second.known) == ({1, 2, 3, 4}, {3, 4, 5, 6})
+    assert second.classes == {0: 0, 1: 5, 2: 6, 3: 3, 4: 4}
+
+
+def test_each_source_can_have_its_own_share_and_a_dataset_can_keep_its_fold(dataset, original):
+    options = {"unlabelled": original / "imagesTr", "fold": "all"}
+    shares = [s.share for s in select([original, dataset], source_weights={dataset.name: 0.6}, **options).sources]
+    assert shares == pytest.approx([0.15, 0.6, 0.25])
+    for weights, cause in ({"other": 1}, "gives no case"), ({"unlabelled": 1}, "leaves nothing"):
+        with pytest.raises(InputError, match=cause):
+            select(dataset, source_weights=weights, **options)
+    assert (len(select(dataset, train_on_all=dataset.name).train), len(select(dataset).train)) == (4, 3)

@@ -79,9 +79,9 @@ def test_dataset_descriptions(tmp_path, name):
     def work(seeded):
         text = json.dumps(damaged(original, seeded))
         (tmp_path / name).write_text(text[: seeded.randrange(len(text))] if seeded.random() < 0.1 else text)
-        selection = select(tmp_path)
+        selection = select([tmp_path])
         assert selection.train and selection.labels
-        assert not {case["name"] for case in selection.train} & {case["name"] for case in selection.validation}
+        assert not {case.name for case in selection.train} & {case.name for case in selection.validation}
 
     outcomes(work, 400)
 

@@ -72,8 +72,8 @@ def test_every_voxel_keeps_its_place_in_the_patient_and_the_bundle_accepts_it(la
     dataset, notes = run(layout, "--test-cases", "1", "--threads", "2")
     for number in (1, 2, 10):
         check_case(dataset, layout, number)
-    selection = select(dataset)
-    assert len(survey(selection)) == 2 and len(selection.validation) == len(names(dataset / "labelsTs")) == 1
+    selection = select([dataset])
+    assert len(survey(selection).train) == len(selection.validation) == len(names(dataset / "labelsTs")) == 1
     assert selection.modality == ("MR" if layout.startswith("chaos-t") else "CT")
     assert selection.licence.startswith("CC") and not notes
 
@@ -119,7 +119,7 @@ def test_chaos_from_its_zip_with_its_test_set(source, run, tmp_path):
     dataset, _ = run("chaos-ct", source=shutil.make_archive(tmp_path / "CHAOS", "zip", source))
     check_case(dataset, "chaos-ct", 1)
     assert names(dataset / "imagesTs") == ["chaos_ct_03_0000"] and not (dataset / "labelsTs").exists()
-    assert len(select(dataset, "all").train) == 1
+    assert len(select([dataset], "all").train) == 1
 
 
 def test_chaos_masks_in_the_opposite_order_are_turned(source, run):
@@ -360,7 +360,7 @@ def test_fuzzed_downloads(layout, seeds, source, tmp_path, capfd):
             assert error.code.startswith("error: ") and list(work.iterdir()) == [copy], seed
             assert not capfd.readouterr().err, seed
         else:
-            (case,) = select(work / "dataset", "all").train
+            (case,) = select([work / "dataset"], "all").train
             noted = "mask is empty" in capfd.readouterr().err
             assert read_case(case)[1].voxels.any() != noted, seed
         shutil.rmtree(work)

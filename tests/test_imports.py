@@ -9,11 +9,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 #: A part may import those after it.
 LAYERS = [
-    *("cli", "deploy", "nnunet_trainers", "cohort", "api", "workflow", "training"),
+    *("cli", "deploy", "nnunet_trainers", "cohort", "api", "monai_bundle", "training"),
     *("datasets", "evaluation", "inference", "reports", "nn", "imaging"),
     *("progress", "startup", "threads", "guard", "files", "findings", "errors"),
 ]
-TRAINING_PARTS = {"nnunet_trainers", "workflow", "training", "nn"}
+TRAINING_PARTS = {"nnunet_trainers", "monai_bundle", "training", "nn"}
 TRAINING_LIBRARIES = {"torch", "monai", "ignite", "nnunetv2", "onnx"}
 
 
@@ -45,5 +45,5 @@ def test_what_segments_imports_nothing_that_trains(part):
     assert imports(part) & (TRAINING_LIBRARIES | TRAINING_PARTS) <= lazily_allowed
 
 
-def test_the_networks_need_only_torch():
-    assert imports("nn") & (TRAINING_LIBRARIES | set(LAYERS)) == {"torch", "nn"}
+def test_the_networks_need_only_torch_and_for_backbones_monai():
+    assert imports("nn") & (TRAINING_LIBRARIES | set(LAYERS)) == {"torch", "monai", "nn", "errors"}

@@ -12,9 +12,9 @@ from sgunet_plugin.nn import losses
 from sgunet_plugin.nn.autoencoder import ShapeAutoencoder
 from sgunet_plugin.nn.networks import FastSGUNet, PaperSGUNet
 from sgunet_plugin.nn.ultralight import UltralightConv
+from sgunet_plugin.training.loop import at_one_offset
 from sgunet_plugin.training.optimizers import Muon
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
-from sgunet_plugin.workflow.trainer import at_one_offset
 
 
 @pytest.fixture(autouse=True)

@@ -178,7 +178,11 @@ def test_the_schedules_follow_a_shortened_run(kind, monkeypatch):
     monkeypatch.setenv("SGUNET_STEPS_PER_EPOCH", "1")
     prepare("2d")
     trainer = started(kind, "2d")
-    assert trainer.guidance.weight(trainer.progress) == 0
+    paper = kind.preset.network == "paper"  # as in the bundle: no ramp, and Adam on every step
+    assert trainer.guidance.weight(trainer.progress) == 5 * paper
+    assert (type(trainer.guidance.optimizer).__name__, trainer.guidance.interval) == (
+        ("Adam", 1) if paper else ("Muon", 3)
+    )
     trainer.current_epoch = 11
     assert len(train_epoch(trainer)) == 1
     assert 0 < trainer.optimizer.param_groups[0]["lr"] < 0.15 * trainer.initial_lr

@@ -46,11 +46,11 @@ def test_a_head_or_neck_ct_gets_no_organ(neck):
 @pytest.mark.parametrize(("name", "dataset"), [("ct", "btcv_ct"), ("mr", "chaos_mr_t1"), ("mr", "chaos_mr_t2")])
 def test_a_removed_kidney_or_spleen_gets_no_label_and_the_others_keep_theirs(real_data, name, dataset):
     model = Model(name)
-    for case in select(real_data / dataset, 0, list(ORGANS.values())).validation:
+    for case in select([real_data / dataset], 0, {name: [name] for name in ORGANS.values()}).validation:
         (scan,), truth = read_case(case)
         for variation, (vary, absent) in REMOVALS.items():
             found = set(np.unique(model.run([vary(scan, truth)[0]]).mask.voxels)) & set(ORGANS)
-            assert found == set(ORGANS) - set(absent), (case["name"], variation)
+            assert found == set(ORGANS) - set(absent), (case.name, variation)
 
 
 def test_the_mr_model_refuses_a_ct_without_its_intercept():
@@ -92,9 +92,9 @@ def test_a_sagittal_slab_of_60_mm_keeps_most_of_its_liver(as_published):
 @pytest.mark.full
 def test_heart_and_lungs_get_no_organ(real_data):
     model = Model("ct")
-    for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
+    for case in select([real_data / "btcv_ct"], 0, {name: [name] for name in ORGANS.values()}).validation:
         (scan,), truth = read_case(case)
-        assert not model.run([upper_chest(scan, truth)[0]]).mask.voxels.any(), case["name"]
+        assert not model.run([upper_chest(scan, truth)[0]]).mask.voxels.any(), case.name
 
 
 @pytest.mark.full
@@ -121,13 +121,13 @@ def test_a_rescaled_ct_that_passes_for_a_clipped_one_gets_a_warning(sgunet, as_p
 @pytest.mark.full
 def test_a_thin_slab_keeps_the_kidneys_that_it_cuts(real_data):
     model = Model("ct")
-    for case in select(real_data / "btcv_ct", 0, list(ORGANS.values())).validation:
+    for case in select([real_data / "btcv_ct"], 0, {name: [name] for name in ORGANS.values()}).validation:
         (scan,), truth = read_case(case)
         top = np.flatnonzero((truth.voxels == 3).any(axis=(1, 2)))[-1]
         slab = slice(top - 11, top + 9)
         voxels = scan.values(slab)
         found = model.run([Volume(voxels, replace(scan.grid, shape=voxels.shape))]).mask.voxels == 3
-        assert (found & (truth.voxels[slab] == 3)).sum() > 0.5 * (truth.voxels[slab] == 3).sum(), case["name"]
+        assert (found & (truth.voxels[slab] == 3)).sum() > 0.5 * (truth.voxels[slab] == 3).sum(), case.name
 
 
 @pytest.mark.full

@@ -11,10 +11,10 @@ from nnunet_setups import prepare, started, train_epoch, use_folder
 
 from nnunet_trainers import SGUNetTrainer
 from sgunet_plugin.cli import main
+from sgunet_plugin.errors import one_line
 from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.training.checkpoints import load_safely
-from sgunet_plugin.workflow.config import explain
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TRAIN = str(Path(__file__).parents[1] / "bundle" / "configs" / "train.json")
@@ -65,20 +65,26 @@ def test_a_default_that_a_release_changed_lets_it_resume_but_a_users_change_does
     for change in ({"theta2": 0.03}, {"train#patch#warp": 0.5}):
         with pytest.raises(RuntimeError) as caught:
             resume(checkpoint, **change)
-        assert f"other --{next(iter(change))} (it had the default);" in explain(caught.value)
+        assert f"other --{next(iter(change)).replace('train#patch#warp', 'patch')} (it had the default);" in one_line(
+            caught.value
+        )
     resume(checkpoint)
     assert (checkpoint.parent / "model.onnx").exists()
 
 
-def test_a_setting_deleted_from_the_config_keeps_it_from_resuming(checkpoint):
-    with pytest.raises(RuntimeError) as caught:
-        resume(checkpoint, loss={"_target_": "sgunet_plugin.nn.losses.SegmentationLoss", "alpha": "@alpha"})
-    assert "other --loss#dice" in explain(caught.value)
+def test_a_stored_run_folder_becomes_a_bundle_of_this_release(phantom_model, tmp_path):
+    main(["bundle", str(tmp_path / "new"), "--model", str(phantom_model)])
+    scan = FIXTURES / "phantoms/imagesTr/phantom_00_0000.nii.gz"
+    monai.bundle.run(
+        config_file=str(tmp_path / "new/configs/inference.json"), dataset_dir=str(scan), output_dir=str(tmp_path)
+    )
+    expected = Model(phantom_model).run(scan).mask.voxels
+    assert expected.any() and np.mean(read_mask(tmp_path / scan.name).voxels != expected) < 1e-4
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_by_name(checkpoint, tmp_path):
-    torch.save(load_safely(checkpoint) | {"format_version": 2}, checkpoint)
-    with pytest.raises(SystemExit, match="format version 2"):
+    torch.save(load_safely(checkpoint) | {"format_version": 99}, checkpoint)
+    with pytest.raises(SystemExit, match="format version 99"):
         main(["export", str(checkpoint), "-o", str(tmp_path / "exported.onnx")])
 
 

@@ -17,14 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with atomic_folder(options.folder) as partial, needing_extra("train"):
-        import sgunet_bundle
-
         from sgunet_plugin.inference.shipped import model_path
+        from sgunet_plugin.monai_bundle.template import TEMPLATE
+        from sgunet_plugin.monai_bundle.writing import write_bundle
         from sgunet_plugin.training.network_files import read_trained
-        from sgunet_plugin.workflow.finishing import write_bundle
+        from sgunet_plugin.training.settings import Settings
 
-        template, model = Path(sgunet_bundle.__file__).parent, model_path(options.model)
-        shutil.copytree(template / "configs", partial / "configs")
-        write_bundle(read_trained(model), template, partial, {})
+        model = model_path(options.model)
+        shutil.copytree(TEMPLATE / "configs", partial / "configs")
+        write_bundle(read_trained(model), partial, Settings())
         shutil.copyfile(model, partial / "model.onnx")
     print(f"Wrote {options.folder}; its docs/README.md says how to train and run it")

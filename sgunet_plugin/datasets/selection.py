@@ -2,29 +2,48 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
 
 from sgunet_plugin.datasets.raw import RawDataset, read_dataset
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import list_volumes, volume_stem
 from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.inference.channels import channel_files, first_channel_files
 
 DEFAULT_FOLDS = 5
 MAX_CLASSES = 255
+#: The share of the patches that each kind of source gives, unless it is given a weight.
+USUAL_SHARES = {"background": 0.08, "unlabelled": 0.25, "extra": 0.25}
 _CT_NAME = re.compile(r"(?<![a-z])(ce|nc|ld)?cta?(?![a-z])", re.IGNORECASE)
 _MR_NAME = re.compile(r"(?<![a-z])(mri?|t1|t2|flair|adc|dwi|pd|stir|dixon)(?![a-z]{3})", re.IGNORECASE)
 
+#: Each output's name, and the datasets' labels that it merges.
+Groups = Mapping[str, Sequence[str]]
+Paths = Sequence[str | Path]
 
-class Case(TypedDict):
-    """`classes` takes each value that the mask may hold to a network output. A case with no mask is all background."""
+
+@dataclass(frozen=True)
+class Case:
+    """`classes` takes each value that the mask may hold to a network output.
+
+    `known` are the outputs that the mask shows. Any other may be in the scan, unlabelled.
+    An `extra` case is of another kind than the model's: it shapes no plan, and is never validated on.
+    """
 
     name: str
-    image: list[str]
-    label: str | None
-    classes: dict[int, int]
-    extra: NotRequired[bool]
+    images: Sequence[Path]
+    mask: Path | None
+    known: frozenset[int]
+    classes: Mapping[int, int] = field(default_factory=lambda: {0: 0})
+    extra: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    cases: Sequence[Case]
+    share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -33,68 +52,70 @@ class Selection:
     modality: str
     labels: dict[int, str]  # by their value in masks; outputs 1, 2, … in this order
     auxiliary: list[str]  # the outputs after those
-    train: list[Case]
+    train: list[Case]  # of the datasets themselves
     validation: list[Case]
-    background: list[Case]
-    extra: list[Case]  # labelled, but of another kind: they shape no plan, and are never validated on
+    others: list[Case]  # background, unlabelled and extra cases
+    sources: list[Source]
     licence: str | None
 
 
 def select(
-    dataset_dir: Any,
+    datasets: Paths,
     fold: int | str = 0,
-    labels: Any = None,
-    auxiliary_labels: Any = None,
-    background: Any = None,
-    extra_dataset_dir: Any = None,
+    labels: Groups | None = None,
+    auxiliary: Groups | None = None,
+    *,
+    background: Paths = (),
+    unlabelled: Paths = (),
+    extra: Paths = (),
+    weights: Mapping[str, float] | None = None,
+    whole: Sequence[str] = (),
+    taught: Sequence[str] = (),
 ) -> Selection:
-    if dataset_dir is None:  # MONAI builds every component just to check that it is there
-        return Selection(["CT"], "CT", {1: "organ"}, [], [], [], [], [], None)
-    datasets = [read_dataset(folder) for folder in _paths(dataset_dir)]
-    if not datasets:
-        raise InputError("--dataset_dir is empty; give a dataset in nnU-Net's raw layout")
-    first = datasets[0]
-    modalities = {modality_of(dataset.channels) for dataset in datasets}
-    for other in datasets[1:]:
-        if len(other.channels) != len(first.channels) or (len(first.channels) > 1 and other.channels != first.channels):
+    """The datasets named in `whole` leave no fold out. `taught` are labels that a teacher adds where none has them."""
+    own, extras = ([read_dataset(Path(folder)) for folder in folders] for folders in (datasets, extra))
+    first = own[0]
+    for other in (*own, *extras):
+        same_names = len(first.channels) == 1 or other.channels == first.channels or other in extras
+        if len(other.channels) != len(first.channels) or not same_names:
             raise InputError(f"{other.folder}: its channels, {other.channels}, are not {first.folder}'s")
-        if not labels and {*map(canonical_name, other.labels)} != {*map(canonical_name, first.labels)}:
-            raise InputError(f"{other.folder}: its labels are not {first.folder}'s; choose shared ones with --labels")
-    groups = _parse_labels(labels) or {name: [name] for name in first.labels}
-    auxiliary = _parse_labels(auxiliary_labels)
-    if len(groups) + len(auxiliary) > MAX_CLASSES:
-        raise InputError(f"there are more labels than the limit of {MAX_CLASSES}; choose some with --labels")
-    values = range(1, len(groups) + 1) if labels else first.labels.values()
-    train_names, validation_names = _split(datasets, fold)
-    outputs = [*groups.values(), *auxiliary.values()]
-    cases = [pair for dataset in datasets for pair in _cases(dataset, outputs, len(datasets) > 1).items()]
-    train = [case for name, case in cases if name in train_names]
-    validation = [case for name, case in cases if name in validation_names]
-    extras = [read_dataset(folder) for folder in _paths(extra_dataset_dir or ())]
-    for other in (other for other in extras if len(other.channels) != len(first.channels)):
-        raise InputError(f"{other.folder}: it has {len(other.channels)} channels, not {len(first.channels)}")
-    extra = [pair for dataset in extras for pair in _cases(dataset, outputs, True).items()]
-    if not train:
+    everything = {canonical_name(name): name for dataset in reversed(own) for name in dataset.labels}
+    in_order = dict.fromkeys(everything[canonical_name(name)] for dataset in own for name in dataset.labels)
+    groups, auxiliary = labels or {name: [name] for name in in_order}, auxiliary or {}
+    outputs = _checked_outputs([*groups.items(), *auxiliary.items()], [*own, *extras], taught)
+    for name in set(whole) - set(map(_name, own)):
+        raise InputError(f"--train_on_all names {name!r}; use {', '.join(map(_name, own))}")
+    split = [dataset for dataset in own if _name(dataset) not in whole]
+    train_names, validation_names = _split(split, fold if split else "all")
+    train_names |= {name for dataset in own if dataset not in split for name in dataset.cases} - validation_names
+    cases = [_cases(dataset, outputs, name_dataset=len(own) > 1) for dataset in own]
+    train = [[case for name, case in some.items() if name in train_names] for some in cases]
+    if not any(train):
         raise InputError(f"fold {fold} leaves no case to train on; add cases, or use --fold all")
-    return Selection(
-        channels=["/".join(dict.fromkeys(names)) for names in zip(*(d.channels for d in datasets), strict=True)],
-        modality=modalities.pop() if len(modalities) == 1 else "other",
-        labels=dict(zip(values, groups, strict=True)),
-        auxiliary=list(auxiliary),
-        train=train,
-        validation=validation,
-        background=_background_cases(background),
-        extra=[{**case, "extra": True} for name, case in extra if name not in validation_names],
-        licence="; ".join(dict.fromkeys(d.licence for d in (*datasets, *extras) if d.licence)) or None,
-    )
-
-
-def _cases(dataset: RawDataset, outputs: Sequence[Sequence[str]], name_dataset: bool) -> dict[str, Case]:
-    classes, prefix = _classes(dataset, outputs), f"{dataset.folder.resolve().name}/" * name_dataset
-    return {
-        name: Case(name=prefix + name, image=[str(path) for path in images], label=str(mask), classes=classes)
-        for name, (images, mask) in dataset.cases.items()
+    others = {
+        "background": _unmasked("background", background, len(first.channels), frozenset(range(1, len(outputs) + 1))),
+        "unlabelled": _unmasked("unlabelled", unlabelled, len(first.channels), frozenset()),
+        "extra": [
+            Source(
+                _name(dataset),
+                [replace(c, extra=True) for n, c in _cases(dataset, outputs).items() if n not in validation_names],
+            )
+            for dataset in extras
+        ],
     }
+    modalities = {modality_of(dataset.channels) for dataset in own}
+    keeps_values = not labels and len(groups) == len(first.labels)
+    return Selection(
+        channels=["/".join(dict.fromkeys(names)) for names in zip(*(d.channels for d in own), strict=True)],
+        modality=modalities.pop() if len(modalities) == 1 else "other",
+        labels=dict(zip(first.labels.values() if keeps_values else range(1, len(groups) + 1), groups, strict=True)),
+        auxiliary=list(auxiliary),
+        train=[case for some in train for case in some],
+        validation=[case for some in cases for name, case in some.items() if name in validation_names],
+        others=[case for sources in others.values() for source in sources for case in source.cases],
+        sources=_weighted([Source(_name(d), some) for d, some in zip(own, train, strict=True)], others, weights or {}),
+        licence="; ".join(dict.fromkeys(d.licence for d in (*own, *extras) if d.licence)) or None,
+    )
 
 
 def is_ct(channel: str) -> bool:
@@ -107,42 +128,75 @@ def modality_of(channels: Sequence[str]) -> str:
     return "MR" if all(_MR_NAME.search(channel) for channel in channels) else "other"
 
 
-def _items(listed: Any) -> list[str]:
-    """The command line gives `a,b` as a tuple or as text, depending on the characters in it."""
-    items = listed if isinstance(listed, list | tuple) else str(listed).strip("[]").split(",")
-    return [str(item).strip() for item in items if str(item).strip()]
+def _name(dataset: RawDataset) -> str:
+    return dataset.folder.absolute().name
 
 
-def _paths(listed: Any) -> list[Path]:
-    whole = isinstance(listed, str | Path) and Path(listed).exists()
-    return [Path(item).expanduser() for item in ([listed] if whole else _items(listed))]
+def _checked_outputs(
+    outputs: list[tuple[str, Sequence[str]]], datasets: Sequence[RawDataset], taught: Sequence[str]
+) -> list[tuple[str, Sequence[str]]]:
+    if len(outputs) > MAX_CLASSES:
+        raise InputError(f"there are more labels than the limit of {MAX_CLASSES}; choose some with --labels")
+    offered = {canonical_name(name): name for name in (*(n for d in datasets for n in d.labels), *taught)}
+    for source in (s for _, sources in outputs for s in sources if canonical_name(s) not in offered):
+        raise InputError(f"no dataset has the label {source!r}, only {', '.join(offered.values())}")
+    return outputs
 
 
-def _parse_labels(labels: Any) -> dict[str, list[str]]:
-    """`liver,kidney=left_kidney+right_kidney`, or the same as a list or a mapping."""
-    if isinstance(labels, Mapping):
-        return {str(name): _items(sources) for name, sources in labels.items()}
-    groups = {}
-    for item in _items(labels or ()):
-        name, _, sources = item.partition("=")
-        if name.strip() in groups:
-            raise InputError(f"label {name!r} is listed twice; merge with NAME=A+B")
-        groups[name.strip()] = (sources or name).split("+")
-    return groups
-
-
-def _classes(dataset: RawDataset, groups: Sequence[Sequence[str]]) -> dict[int, int]:
+def _cases(
+    dataset: RawDataset, outputs: Sequence[tuple[str, Sequence[str]]], name_dataset: bool = True
+) -> dict[str, Case]:
     by_name = {canonical_name(name): value for name, value in dataset.labels.items()}
-    classes = dict.fromkeys([0, *dataset.labels.values()], 0)
-    for output, sources in enumerate(groups, 1):
-        for source in sources:
-            value = dataset.labels.get(source, by_name.get(canonical_name(source)))
-            if value is None:
-                raise InputError(f"{dataset.folder}: it has no label {source!r}, only {', '.join(dataset.labels)}")
+    classes, known = dict.fromkeys([0, *dataset.labels.values()], 0), set()
+    for output, (name, sources) in enumerate(outputs, 1):
+        values = [dataset.labels.get(source, by_name.get(canonical_name(source))) for source in sources]
+        if not any(values):  # a dataset may have merged them itself
+            values = [by_name.get(canonical_name(name))]
+        if None in values:
+            continue
+        for value in filter(None, values):
             if classes[value]:
-                raise InputError(f"label {source!r} is used twice; each can go to one output")
+                raise InputError(f"a label of {name!r} is used twice; each can go to one output")
             classes[value] = output
-    return classes
+        known.add(output)
+    if not known:
+        raise InputError(f"{dataset.folder}: it has none of the labels, only {', '.join(dataset.labels)}")
+    prefix = f"{_name(dataset)}/" * name_dataset
+    return {
+        name: Case(prefix + name, images, mask, frozenset(known), classes)
+        for name, (images, mask) in dataset.cases.items()
+    }
+
+
+def _unmasked(name: str, paths: Paths, channels: int, known: frozenset[int]) -> list[Source]:
+    files = []
+    for path in map(Path, paths):
+        if path.is_dir() and not list_volumes(path):
+            raise InputError(f"{path}: it holds no NIfTI, NRRD or MHA scan; give --{name} the folder that does")
+        files += first_channel_files(path, channels) if path.is_dir() else [path]
+    return [Source(name, [Case(volume_stem(file), channel_files(file, channels), None, known) for file in files])]
+
+
+def _weighted(own: list[Source], others: Mapping[str, list[Source]], weights: Mapping[str, float]) -> list[Source]:
+    """A weight is a share of the patches. The datasets without one divide what is left, by their sizes."""
+    names = [source.name for sources in (own, *others.values()) for source in sources if source.cases]
+    for name in weights.keys() - set(names):
+        raise InputError(f"--source_weights names {name!r}, which gives no case; use {', '.join(names)}")
+
+    def shared(sources: list[Source], share: float) -> list[Source]:
+        cases = sum(len(source.cases) for source in sources if source.name not in weights)
+        return [
+            replace(s, share=weights[s.name] if s.name in weights else share * len(s.cases) / cases)
+            for s in sources
+            if s.cases
+        ]
+
+    added = [source for kind, sources in others.items() for source in shared(sources, USUAL_SHARES[kind])]
+    left = 1 - sum(source.share for source in added) - sum(weights.get(source.name, 0) for source in own)
+    sources = shared(own, left) + added
+    for source in (source for source in sources if source.share <= 0):
+        raise InputError(f"--source_weights leaves nothing for {source.name}; give shares that add up to 1 at most")
+    return sources
 
 
 def _split(datasets: Sequence[RawDataset], fold: int | str) -> tuple[set[str], set[str]]:
@@ -161,8 +215,3 @@ def _split(datasets: Sequence[RawDataset], fold: int | str) -> tuple[set[str], s
     if not validation and not given:
         raise InputError(f"there are too few cases for fold {fold} to validate on one; use --fold 0 or --fold all")
     return train | (set(rest) - validation), validation
-
-
-def _background_cases(listed: Any) -> list[Case]:
-    files = [file for path in _paths(listed or ()) for file in (list_volumes(path) if path.is_dir() else [path])]
-    return [Case(name=volume_stem(file), image=[str(file)], label=None, classes={0: 0}) for file in files]

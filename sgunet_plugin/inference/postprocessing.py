@@ -26,7 +26,7 @@ def postprocess(
     margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1
 ) -> tuple[np.ndarray, Scores, list[Finding]]:
     """The label of each of the scan's voxels, the scores behind them, and any findings. It changes `margins`."""
-    margins, weights = placement.to_scan(margins, spec.tiling.stride)
+    margins, weights = placement.to_scan(margins[: len(spec.labels)], spec.tiling.stride)
     for margin, label in zip(margins, spec.labels, strict=True):
         if label.bias:
             margin += label.bias

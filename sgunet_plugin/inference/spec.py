@@ -7,8 +7,9 @@ from msgspec import Meta
 
 from sgunet_plugin.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "sgunet"
+POSE_OUTPUTS = 4
 OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 Finite = Annotated[float, Meta(ge=-1e12, le=1e12)]
@@ -90,7 +91,8 @@ class ModelSpec(Record, frozen=True):
 
     `orientation` names where each spatial axis points, slowest first, and `spacing` is in the same order.
     `width_mm` is the range of the training scans' left-right or front-back size, whichever is greater.
-    `narrowest_mm` is the shortest side of any of their slices.
+    `narrowest_mm` is the shortest side of any of their slices. With `pose`, as in a first pass, further outputs
+    exceed the background's logit by the log-odds that each axis is reversed, and the logarithm of the body's size.
     """
 
     modality: str
@@ -103,6 +105,7 @@ class ModelSpec(Record, frozen=True):
     narrowest_mm: Annotated[float, Meta(ge=0, le=1e4)] = 0.0
     licence: str = "Not stated. Weights inherit the terms of the data that they were trained on."
     nnunet: NnunetRecipe | None = None
+    pose: bool = False
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -118,18 +121,25 @@ class ModelSpec(Record, frozen=True):
     def names(self) -> dict[int, str]:
         return {label.value: label.name for label in self.labels}
 
+    @property
+    def outputs(self) -> int:
+        """Not counting the background."""
+        return len(self.labels) + POSE_OUTPUTS * self.pose
+
 
 class _Version(msgspec.Struct):
     format_version: int = FORMAT_VERSION
 
 
 def encode_spec(spec: ModelSpec) -> str:
-    return msgspec.json.encode(spec).decode()
+    return msgspec.json.encode(msgspec.structs.replace(spec, format_version=FORMAT_VERSION)).decode()
 
 
 def check_version(version: object) -> None:
-    if version != FORMAT_VERSION:
-        raise InputError(f"it has format version {version}, but this release reads {FORMAT_VERSION}; upgrade sgunet")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade sgunet"
+        )
 
 
 def decode_spec(text: str) -> ModelSpec:

@@ -50,7 +50,7 @@ def predict_margins(image: np.ndarray, spec: ModelSpec, network: Network) -> np.
 def _margins(image: np.ndarray, spec: ModelSpec, network: Network) -> np.ndarray:
     stride = spec.tiling.stride
     shape = [math.ceil(length / step) for length, step in zip(image.shape[1:], stride, strict=True)]
-    margins = np.full((len(spec.labels), *shape), AIR_MARGIN, np.float32)
+    margins = np.full((spec.outputs, *shape), AIR_MARGIN, np.float32)
     zero_is_air = preprocessing_of(spec).zero_is_air
     body = _body(image, stride[1:]) if zero_is_air else [slice(0, length) for length in image.shape[2:]]
     coarse = [

@@ -8,6 +8,18 @@ from torch import Tensor, nn
 DISTANCE_REACH = 8
 #: Added to both sides of the Dice ratio, in voxels, so that an absent organ has a finite, gentle gradient.
 DICE_SMOOTHING = 10.0
+#: A logit whose probability is zero. Unlike minus infinity, it can be multiplied by zero.
+IMPOSSIBLE = -1e4
+
+
+def without_unknown(logits: Tensor, known: Tensor) -> Tensor:
+    """Gives the background what softmax logits give to organs that are not `known`, a (batch, organs) mask.
+
+    A label map that leaves such an organ out then agrees with any prediction of it, in every loss.
+    """
+    unknown = F.pad(~known, (1, 0), value=True).view(*logits.shape[:2], *[1] * (logits.ndim - 2))
+    background = logits.masked_fill(~unknown, IMPOSSIBLE).logsumexp(1, keepdim=True)
+    return torch.cat([background, logits[:, 1:].masked_fill(unknown[:, 1:], IMPOSSIBLE)], dim=1)
 
 
 def organ_masks(labels: Tensor, organs: int) -> Tensor:
@@ -88,6 +100,13 @@ class BinaryMaskLoss(_MaskLoss):
 
 def _mean_over(valid: Tensor, values: Tensor) -> Tensor:
     return (values * valid).sum() / valid.sum().clamp(min=1)
+
+
+def pose_loss(outputs: Tensor, pose: Tensor, inside: Tensor) -> Tensor:
+    """For a first pass: each voxel `inside` an organ tells which axes are reversed, and the body's size."""
+    pose = pose[..., None, None, None].expand_as(outputs)
+    axes = F.binary_cross_entropy_with_logits(outputs[:, :3], pose[:, :3], reduction="none").mean(1, keepdim=True)
+    return _mean_over(inside, axes + F.smooth_l1_loss(outputs[:, 3:], pose[:, 3:], reduction="none", beta=0.1))
 
 
 def shape_loss(latent: Tensor, other: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgunet_plugin.nn.convolutions import SliceConv, make_convolution
-from sgunet_plugin.nn.slices import across_slices, channels_last, to_slices, to_volumes
+from sgunet_plugin.nn.slices import across_slices, channels_last, fold_slices, to_slices, to_volumes, unfold_slices
 from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE
 
 Strides = Sequence[Sequence[int]]
@@ -81,7 +81,11 @@ class PaperSGUNet(_SliceNetwork):
 
 
 class FastSGUNet(_SliceNetwork):
-    """Shaped for latency: a strided stem, residual stages, and a decoder that projects, upsamples and adds."""
+    """Shaped for latency: a strided stem, residual stages, and a decoder that projects, upsamples and adds.
+
+    With `fold_slices`, a stage that halves the slices joins their channels and later parts them again, where it would
+    pool and interpolate. That keeps each slice's detail for thin organs, and costs no change of layout.
+    """
 
     def __init__(
         self,
@@ -92,9 +96,13 @@ class FastSGUNet(_SliceNetwork):
         depths: Sequence[int] = (1, 2, 3, 3, 3),
         delta: float = 0.5,
         convolution: str = "ultralight",
+        decoder_depths: Sequence[int] | None = None,
+        fold_slices: bool = False,
     ) -> None:
         super().__init__(strides, widths)
         widths = widths[: len(strides)]
+        self.folds = [stride[0] if fold_slices and len(stride) == 3 else 1 for stride in self.strides]
+        self.poolings = [stride[-2:] if fold_slices else stride for stride in self.strides]
         # The first stage is the largest, so it mixes slices only once, in the stem.
         kernels = [(3, 3)] + [(3,) * self.spatial_dims] * (len(widths) - 1)
         stage = partial(
@@ -102,15 +110,20 @@ class FastSGUNet(_SliceNetwork):
         )
         self.stem = _dense(in_channels * (3 if self.spatial_dims == 3 else 1), widths[0], self.strides[0][-2:], 1)
         self.encoder = nn.ModuleList(
-            stage([inputs] + [width] * depth, kernel)
-            for inputs, width, depth, kernel in zip([widths[0], *widths], widths, depths, kernels, strict=False)
+            stage([inputs * fold] + [width] * depth, kernel)
+            for inputs, fold, width, depth, kernel in zip(
+                [widths[0], *widths], self.folds, widths, depths, kernels, strict=False
+            )
         )
         self.project = nn.ModuleList(
-            nn.Conv2d(below, width, 1, bias=False) for width, below in zip(widths, widths[1:], strict=False)
+            nn.Conv2d(below, width * fold, 1, bias=False)
+            for width, below, fold in zip(widths, widths[1:], self.folds[1:], strict=False)
         )
         self.decoder = nn.ModuleList(
-            stage([width] * (1 + min(depth, 2)), kernel)
-            for width, depth, kernel in zip(widths[:-1], depths, kernels, strict=False)
+            stage([width] * (1 + depth), kernel)
+            for width, depth, kernel in zip(
+                widths[:-1], decoder_depths or [min(depth, 2) for depth in depths], kernels, strict=False
+            )
         )
         self.head = nn.Conv2d(widths[0], out_channels, 1)
 
@@ -122,10 +135,13 @@ class FastSGUNet(_SliceNetwork):
         x = self.stem(channels_last(x))
         skips = []
         for stage, units in enumerate(self.encoder):
-            x = units(_pool(x, self.strides[stage], batch) if stage else x, batch)
+            if stage:
+                x = fold_slices(_pool(x, self.poolings[stage], batch), self.folds[stage])
+            x = units(x, batch)
             skips.append(x)
         for stage in reversed(range(len(self.decoder))):
-            x = _upsample(self.project[stage](x), self.strides[stage + 1], batch)
+            x = unfold_slices(self.project[stage](x), self.folds[stage + 1])
+            x = _upsample(x, self.poolings[stage + 1], batch)
             x = self.decoder[stage](x + skips[stage], batch)
         return self.head(x)
 

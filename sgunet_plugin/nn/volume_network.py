@@ -15,12 +15,13 @@ def score_stride(network: nn.Module) -> tuple[int, ...]:
 class VolumeNetwork(nn.Module):
     """Takes (batch, channels, depth, height, width), even if `network` is 2D, and leaves out its last upsampling.
 
-    With `labels`, any further outputs were only there to supervise training, and count as background.
+    With `labels`, any further outputs were only there to supervise training, and count as background. The last `kept`
+    are the exception: they are returned after the labels, as differences from the background.
     """
 
-    def __init__(self, network: nn.Module, spatial_dims: int, labels: int | None = None) -> None:
+    def __init__(self, network: nn.Module, spatial_dims: int, labels: int | None = None, kept: int = 0) -> None:
         super().__init__()
-        self.network, self.spatial_dims, self.labels = network, spatial_dims, labels
+        self.network, self.spatial_dims, self.labels, self.kept = network, spatial_dims, labels, kept
 
     def forward(self, volumes: Tensor) -> Tensor:
         x = to_slices(volumes) if self.spatial_dims == 2 else volumes
@@ -29,5 +30,9 @@ class VolumeNetwork(nn.Module):
             logits = to_volumes(logits, volumes.shape[0])
         if self.labels is None or logits.shape[1] == self.labels + 1:
             return logits
-        background = torch.maximum(logits[:, :1], logits[:, self.labels + 1 :].amax(1, keepdim=True))
-        return torch.cat([background, logits[:, 1 : self.labels + 1]], dim=1)
+        classes = logits.shape[1] - self.kept
+        background = logits[:, :1]
+        if classes > self.labels + 1:
+            background = torch.maximum(background, logits[:, self.labels + 1 : classes].amax(1, keepdim=True))
+        kept = [logits[:, classes:] + background] if self.kept else []
+        return torch.cat([background, logits[:, 1 : self.labels + 1], *kept], dim=1)

@@ -3,10 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from pydoc import locate
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import onnx
@@ -14,31 +12,35 @@ import torch
 from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import model_path, named_path
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.nn.convert import count_parameters
+from sgunet_plugin.nn.registry import build_network
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
 from sgunet_plugin.training.checkpoints import load_safely
 from sgunet_plugin.training.export import write_model
 
 DEFINITION_KEY = "sgunet_network"
-TRUSTED_PACKAGES = ("sgunet_plugin.nn.", "sgunet_plugin.training.backbones.", "monai.networks.nets.")
+#: Files of format 1 name their network by these paths. A backbone has its name among its arguments.
+FORMAT_1_NETWORKS = {
+    "sgunet_plugin.nn.networks.FastSGUNet": "fast",
+    "sgunet_plugin.nn.networks.PaperSGUNet": "paper",
+    "sgunet_plugin.training.backbones.Backbone": "unet",
+}
 WRAPPER_PREFIX = "network."
-#: More than any model has, so that a network built with this many shows which weights are its head.
-MAX_OUTPUTS = 257
 
 
 class _Origin(msgspec.Struct):
     definition: dict[str, Any]
-    spatial_dims: Literal[2, 3]
+    spatial_dims: Annotated[int, msgspec.Meta(ge=2, le=3)]
     trained_on: list[str] = []
+    steps: int = 0
 
 
 @dataclass(frozen=True)
 class TrainedNetwork:
-    """`definition` is a bundle's `network_def`: a `_target_` and its arguments. It takes `spatial_dims` axes."""
+    """`definition` is the network's name and arguments. It takes `spatial_dims` axes."""
 
     spec: ModelSpec
     definition: dict[str, Any]
@@ -46,13 +48,15 @@ class TrainedNetwork:
     weights: dict[str, Tensor]
     #: Digests of the training scans' voxels, so that the model is never scored on them.
     trained_on: Sequence[str] = ()
+    #: Of all the runs that led to these weights.
+    steps: int = 0
 
     def description(self) -> dict[str, Any]:
         """All but the weights. The spec is one string, in which MONAI's parser finds nothing to run."""
         return {"spec": encode_spec(self.spec)} | self._origin()
 
     def _origin(self) -> dict[str, Any]:
-        return {"definition": self.definition, "spatial_dims": self.spatial_dims, "trained_on": list(self.trained_on)}
+        return msgspec.to_builtins(_Origin(self.definition, self.spatial_dims, list(self.trained_on), self.steps))
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any], weights: dict[str, Tensor]) -> "TrainedNetwork":
@@ -60,36 +64,29 @@ class TrainedNetwork:
             origin, spec = msgspec.convert(description, _Origin), msgspec.convert(description.get("spec"), str)
         except msgspec.ValidationError as error:
             raise InputError(f"its description of the network is damaged ({error}); export it again") from None
-        return cls(decode_spec(spec), origin.definition, origin.spatial_dims, weights, origin.trained_on)
+        definition = dict(origin.definition)
+        if target := definition.pop("_target_", None):
+            definition = {"name": FORMAT_1_NETWORKS.get(str(target), target)} | definition
+        return cls(decode_spec(spec), definition, origin.spatial_dims, weights, origin.trained_on, origin.steps)
 
     def build(self) -> nn.Module:
         with torch.device("meta"):  # takes no memory, however large a network the definition claims
-            if count_parameters(self.untrained()) > sum(tensor.numel() for tensor in self.weights.values()):
+            if count_parameters(build_network(self.definition)) > sum(
+                tensor.numel() for tensor in self.weights.values()
+            ):
                 raise InputError("its weights are too few for the network that it names; export it again")
-        network = self.untrained()
+        network = build_network(self.definition)
         load_weights(network, self.weights)
         return network
 
-    def maker(self) -> partial[nn.Module]:
-        """The network's class, with its arguments as defaults."""
-        options = dict(self.definition)
-        target = str(options.pop("_target_", None))
-        kind = locate(target) if target.startswith(TRUSTED_PACKAGES) else None
-        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise InputError(f"its network, {target}, is neither ours nor MONAI's; use the run's own model.onnx")
-        return partial(kind, **options)
-
-    def untrained(self, **changes: Any) -> nn.Module:
-        make = self.maker()
-        try:
-            return make(**changes)
-        except Exception as error:  # whatever a constructor makes of arguments from a file
-            raise InputError(f"its network cannot be built ({error})") from None
-
     def export(self, path: Path, network: nn.Module | None = None) -> None:
         network = network or self.build()
-        wrapped = VolumeNetwork(network, self.spatial_dims, len(self.spec.labels))
-        write_model(wrapped, with_score_stride(self.spec, network), path, {DEFINITION_KEY: json.dumps(self._origin())})
+        metadata = {DEFINITION_KEY: json.dumps(self._origin())}
+        write_model(self.for_segmenting(network), with_score_stride(self.spec, network), path, metadata)
+
+    def for_segmenting(self, network: nn.Module) -> VolumeNetwork:
+        labels = len(self.spec.labels)
+        return VolumeNetwork(network, self.spatial_dims, labels, self.spec.outputs - labels)
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -152,26 +149,3 @@ def origin_of(model: Model) -> dict[str, Any]:
         return msgspec.json.decode(model.metadata.get(DEFINITION_KEY, "{}"), type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise InputError(f"{model.path}: its metadata is damaged ({error}); export it again") from None
-
-
-def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) -> list[str]:
-    """Copy every weight, but of the head only the rows whose label has the same name. Returns those names."""
-    old_rows = {label.name: row for row, label in enumerate(pretrained.spec.labels, 1)}
-    rows = {0: 0} | {row: old_rows[label.name] for row, label in enumerate(spec.labels, 1) if label.name in old_rows}
-    kept = [spec.labels[row - 1].name for row in rows if row]
-    same_labels = list(old_rows) == [label.name for label in spec.labels]
-    with torch.device("meta"):
-        wider = pretrained.untrained(out_channels=MAX_OUTPUTS).state_dict()
-    state = network.state_dict()
-    for name, old in pretrained.weights.items():
-        in_head = wider[name].shape != old.shape
-        if name in state and state[name].shape == old.shape and (same_labels or not in_head):
-            state[name].copy_(old)
-        elif name in state and in_head and state[name].shape[1:] == old.shape[1:]:
-            state[name][list(rows)] = old[list(rows.values())]
-        else:
-            raise InputError(
-                f"--pretrained has {name} of shape {by(old.shape)}, which this network lacks; give data with as many "
-                "channels, and leave out --delta, --convolution and other changes to the network"
-            )
-    return kept

@@ -1,4 +1,4 @@
-"""The `fast` preset's optimiser, and learning-rate schedules as functions of progress from 0 to 1."""
+"""The `fast` preset's optimiser."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,15 +14,6 @@ NEWTON_SCHULZ_STEPS = 5
 #: Scales an orthogonal update to the size of a typical Adam one, so that both share a learning rate.
 ADAM_UPDATE_RMS = 0.2
 SMALLEST_MATRIX_SIDE = 16
-
-
-def poly(progress: float) -> float:
-    """The paper's schedule."""
-    return (1 - progress) ** 0.9
-
-
-def trapezoid(progress: float, warm_up: float = 0.03, decay: float = 0.7) -> float:
-    return min(0.02 + progress / warm_up, 1, (1 - progress) / decay)
 
 
 class Muon(torch.optim.AdamW):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sgunet_plugin.datasets.selection import Selection, is_ct
-from sgunet_plugin.datasets.survey import CaseFacts
+from sgunet_plugin.datasets.survey import CaseFacts, Survey
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.volume import Grid, by
+from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.placement import match_axes
 from sgunet_plugin.inference.preprocessing import scan_width
 from sgunet_plugin.inference.spec import Channel, Label, ModelSpec, Tiling
@@ -30,7 +30,6 @@ WIDEST_CROP_MM = 150
 TILE_STEP = 0.75
 #: A case this many times wider or narrower than the median has its spacing in another unit.
 ODD_WIDTH_RATIO = 6
-_STAND_IN = CaseFacts("", Grid((64, 64, 64), np.eye(4)), "", "", frozenset(), [True], [(-1000, 1000)], [np.zeros(1)])
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class Budget:
     window: Sequence[float] = SOFT_TISSUE_WINDOW
     backbone: bool = False
     patch_size: Sequence[int] | None = None
+    spacing: Sequence[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Plan:
 
 def make_plan(
     selection: Selection,
-    facts: Sequence[CaseFacts],
+    surveyed: Survey,
     budget: Budget,
     spacing: Sequence[float] | None = None,
     patch_size: Sequence[int] | None = None,
@@ -72,8 +72,7 @@ def make_plan(
     tile_step: float = TILE_STEP,
 ) -> Plan:
     """Only training cases shape the plan. `inherited` is a pretrained model's view of a scan, which is kept."""
-    facts = facts or [_STAND_IN]  # MONAI builds every component just to check that it is there
-    train = facts[: len(facts) - len(selection.validation)]
+    train, facts = surveyed.train, [*surveyed.train, *surveyed.validation]
     widths = _checked_widths(facts)
     channels = tuple(_channel(name, index, facts, train, budget) for index, name in enumerate(selection.channels))
     orientation = inherited[0].orientation if inherited else _orientation(train)
@@ -84,11 +83,11 @@ def make_plan(
             for c, old in zip(channels, inherited[0].channels, strict=True)
         )
     chosen = np.array(
-        _three("spacing", spacing) or (inherited[0].spacing if inherited else _spacing(extent, native, budget))
+        spacing or (inherited[0].spacing if inherited else budget.spacing or _spacing(extent, native, budget))
     )
     shape = extent / chosen
     stem = budget.stem_stride if shape[1:].min() >= NARROWEST_STRIDED_PLANE else 1
-    given_patch = _three("patch_size", patch_size) or budget.patch_size
+    given_patch = patch_size or budget.patch_size
     wanted = np.array(given_patch or _patch(shape, chosen, budget.patch_voxels * stem**2, budget))
     strides = inherited[1] if inherited else _strides(wanted, chosen, stem, budget)
     divisor = np.array([1, *np.prod(strides, axis=0)][-3:])
@@ -108,20 +107,10 @@ def make_plan(
     return Plan(spec, tuple(patch.tolist()), strides)
 
 
-def _three(name: str, values: Any) -> list[float] | None:
-    if values is None:
-        return None
-    if (
-        not isinstance(values, list | tuple)
-        or len(values) != 3
-        or not all(isinstance(v, int | float) and v > 0 for v in values)
-    ):
-        raise InputError(f"--{name} is {values!r}; give three positive numbers: slices, rows and columns")
-    return list(values)
-
-
 def _licence(stated: str | None, inherited: tuple[ModelSpec, Any] | None) -> Mapping[str, Any]:
-    parts = [stated, inherited and f"Fine-tuned from a model under these terms: {inherited[0].licence}"]
+    parts = [stated]
+    if inherited and inherited[0].licence != stated:
+        parts.append(f"Fine-tuned from a model under these terms: {inherited[0].licence}")
     return {"licence": " ".join(filter(None, parts))} if any(parts) else {}
 
 
@@ -150,8 +139,9 @@ def _channel(name: str, index: int, facts: Sequence[CaseFacts], train: Sequence[
                     f"case {case.name}: its values, {low:g} to {high:g}, are not Hounsfield units like others'"
                 )
     low, high = np.nanpercentile(np.concatenate([case.foreground[index] for case in train]), PERCENTILES)
-    # Stay inside what the scans hold: if they were clipped, the model never sees what lies beyond.
-    least, most = np.median([case.value_range[index] for case in train], axis=0)
+    # Stay inside what a tenth of the scans hold: if all were clipped, the model never sees what lies beyond.
+    lows, highs = np.transpose([case.value_range[index] for case in train])
+    least, most = np.quantile(lows, 0.1, method="higher"), np.quantile(highs, 0.9, method="lower")
     if odd:  # small crops, or rescaled values: leave as much room around the labels' values as they take
         window = max(least, 2 * low - high), min(most, 2 * high - low)
     else:
@@ -215,8 +205,6 @@ def _strides(patch: np.ndarray, spacing: np.ndarray, stem: int, budget: Budget) 
 
 def _tiling(patch: np.ndarray, divisor: np.ndarray, plane_side: int, slice_step: float) -> Tiling:
     """Whole planes up to `plane_side`, and as many slices as a patch has."""
-    if not (isinstance(slice_step, int | float) and 0.125 <= slice_step <= 1):
-        raise InputError(f"--tile_step is {slice_step!r}; give a share of a tile's slices, from 0.125 to 1")
     plane = [max(side, math.ceil(plane_side / step) * step) for side, step in zip(patch[1:], divisor[1:], strict=True)]
     depth, height, width = (int(side) for side in (patch[0], *plane))
     return Tiling(

@@ -113,7 +113,9 @@ class ShapeGuidance(nn.Module):
         return {"optimizer": self.optimizer.state_dict(), "steps": self.steps}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        # SGUNetTrainerPaper's checkpoints of format 1 have Muon's averages, which mean nothing to its Adam.
+        if len(state["optimizer"]["param_groups"]) == len(self.optimizer.param_groups):
+            self.optimizer.load_state_dict(state["optimizer"])
         self.steps = state["steps"]
 
     def _checked(self, logits: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:

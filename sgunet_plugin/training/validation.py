@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,17 +13,14 @@ import numpy as np
 from tqdm import tqdm
 
 from sgunet_plugin.datasets.selection import Case, Selection
-from sgunet_plugin.datasets.survey import CaseFacts, read_case
+from sgunet_plugin.datasets.survey import CaseFacts, Survey, read_case
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.evaluation.metrics import score_case
 from sgunet_plugin.evaluation.report import build_report, format_table
 from sgunet_plugin.files import check_output, write_text
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.inference.model import Model
-from sgunet_plugin.inference.postprocessing import postprocess
-from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import Label, ModelSpec
-from sgunet_plugin.inference.tiling import predict_margins
 from sgunet_plugin.training.network_files import origin_of
 
 logger = logging.getLogger(__name__)
@@ -33,7 +31,7 @@ CANDIDATE_SHARES = (0.0, 0.25, 1.0)
 MIN_GAIN = 0.001
 
 
-def with_rules(spec: ModelSpec, rules: Mapping[str, Mapping[str, float]]) -> ModelSpec:
+def with_rules(spec: ModelSpec, rules: Mapping[str, Mapping[str, Any]]) -> ModelSpec:
     """Set the postprocessing of labels by name."""
     for name in rules.keys() - spec.names.values():
         raise InputError(f"--piece_rules names {name!r}, which is not a label; use {', '.join(spec.names.values())}")
@@ -51,15 +49,16 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
     dice: dict[tuple[str, float], list[float]] = {(name, share): [] for name in names.values() for share in specs}
     for case in tqdm(cases, "Choosing postprocessing", leave=False, disable=None):
         scans, truth = read_case(case)
-        image, placement = preprocess(scans, model.spec, model.threads)
-        margins = predict_margins(image, model.spec, model.logits)
+        image, prepared = model.segmenter.prepare(scans)
+        margins = model.segmenter.predict(image)
         for share, spec in specs.items():
-            mask, *_ = postprocess(margins.copy(), placement, spec, model.threads)
+            mask = replace(model.segmenter, spec=spec).finish(margins.copy(), prepared).mask.voxels
             for output, (value, name) in enumerate(names.items(), 1):
-                dice[name, share].append(_dice(mask == value, truth.voxels == output))
+                if output in case.known:
+                    dice[name, share].append(_dice(mask == value, truth.voxels == output))
     chosen = dict.fromkeys(names.values(), CANDIDATE_SHARES[0])
-    for name, share in dice if cases else ():
-        if fmean(dice[name, share]) > fmean(dice[name, chosen[name]]) + MIN_GAIN:
+    for (name, share), scores in dice.items():
+        if scores and fmean(scores) > fmean(dice[name, chosen[name]]) + MIN_GAIN:
             chosen[name] = share
     return {name: {"min_share": share} for name, share in chosen.items()}
 
@@ -78,26 +77,27 @@ def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], f
     pairs = {value: classes[canonical_name(name)] for value, name in names.items()}
     scores = {}
     for case in tqdm(cases, "Scoring", leave=False, disable=None):
-        with blaming(f"case {case['name']}"):
+        with blaming(f"case {case.name}"):
             scans, truth = read_case(case)
-            scores[case["name"]] = score_case(model.segmenter.run(scans).mask, truth, pairs)
+            known = {value: output for value, output in pairs.items() if output in case.known}
+            scores[case.name] = score_case(model.segmenter.run(scans).mask, truth, known)
     report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
     write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
     logger.info("Scores on the original grids:\n%s", format_table(report, names))
 
 
-def evaluate(model: str, selection: Selection, facts: Sequence[CaseFacts], output_dir: Any) -> None:
+def evaluate(model: str, selection: Selection, facts: Survey, folder: Path) -> None:
     """Score the fold's validation cases or, with `--fold all`, every case, unless the model trained on one."""
-    folder, loaded = Path(str(output_dir)), Model(model)
+    loaded = Model(model)
     check_output(folder / SCORES_FILE)
     if (folder / "model.onnx").exists():
         raise InputError(f"{folder}: it holds a run, whose scores this would replace; choose another --output_dir")
     cases = selection.validation or selection.train
-    check_unseen(loaded, facts[-len(cases) :])
+    check_unseen(loaded, facts.validation or facts.train)
     report_scores(loaded, cases, list(selection.labels.values()), folder)
 
 
 def check_unseen(model: Model, cases: Sequence[CaseFacts]) -> None:
     seen = origin_of(model).get("trained_on", ())
-    for case in (case for case in cases if case.scan_digest in seen):
+    for case in (case for case in cases if case.is_among(seen)):
         raise InputError(f"case {case.name}: the model trained on it, so its score would mislead; score other cases")

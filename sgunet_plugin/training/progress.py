@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -11,35 +11,27 @@ from typing import Any
 from ignite.distributed import get_rank
 from ignite.engine import Events
 from matplotlib.figure import Figure
-from monai.engines import Evaluator
 from tqdm import tqdm
 
 from sgunet_plugin.files import atomic_output
-from sgunet_plugin.workflow.trainer import ShapeGuidedTrainer
+from sgunet_plugin.training.loop import ShapeGuidedTrainer
 
 logger = logging.getLogger(__name__)
 
 
 class ProgressLog:
-    """A handler that appends each epoch's mean losses, and any new validation scores, to `history`."""
+    """A handler that adds each epoch's mean losses to the history, and every `interval` epochs `validate`'s scores."""
 
-    def __init__(self, history: list[dict[str, Any]], validator: Evaluator) -> None:
-        self.history, self.validator = history, validator
+    def __init__(self, validate: Callable[[], dict[str, float]], interval: int) -> None:
+        self.validate, self.interval = validate, interval
         self._terms: dict[str, list[float]] = defaultdict(list)
 
     def attach(self, trainer: ShapeGuidedTrainer) -> None:
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._validate_at_end)
         if get_rank() == 0:
             trainer.add_event_handler(Events.STARTED, self._start)
             trainer.add_event_handler(Events.ITERATION_COMPLETED, self._step)
             trainer.add_event_handler(Events.EPOCH_COMPLETED, self._epoch)
             trainer.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
-
-    def _validate_at_end(self, trainer: ShapeGuidedTrainer) -> None:
-        """The last epoch seldom falls on the validation interval."""
-        state = self.validator.state
-        if trainer.progress >= 1 and state.epoch_length and state.epoch != trainer.state.epoch:
-            self.validator.run(trainer.state.epoch)
 
     def _start(self, trainer: ShapeGuidedTrainer) -> None:
         if trainer.state.epoch:
@@ -56,9 +48,8 @@ class ProgressLog:
     def _epoch(self, trainer: ShapeGuidedTrainer) -> None:
         losses = {name: fmean(values) for name, values in self._terms.items()}
         self._terms.clear()
-        dice = {name: float(value) for name, value in self.validator.state.metrics.items()}
-        self.validator.state.metrics.clear()
-        self.history.append({"step": trainer.state.iteration, "losses": losses, "dice": dice})
+        dice = self.validate() if trainer.progress >= 1 or trainer.state.epoch % self.interval == 0 else {}
+        trainer.history.append({"step": trainer.state.iteration, "losses": losses, "dice": dice})
         figures = "  ".join(f"{name} {value:.3f}" for name, value in (losses | dice).items())
         with tqdm.external_write_mode():
             logger.info(

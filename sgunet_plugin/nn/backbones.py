@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.nn.convert import to_ultralight
+from sgunet_plugin.nn.unet_variants import BATCH_RELU, doubling, non_local_unet, r2unet, resunet_plus_plus
 from sgunet_plugin.nn.vnet import VNet
-from sgunet_plugin.training.unet_variants import BATCH_RELU, doubling, non_local_unet, r2unet, resunet_plus_plus
 
 
 def _unet(dims: int, inputs: int, outputs: int, width: int = 64) -> nn.Module:

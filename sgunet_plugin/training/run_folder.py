@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from ignite.distributed import get_rank
@@ -16,9 +15,10 @@ OUTPUTS = ("configs", "models", "docs", "LICENSE", "progress.png", "validation.j
 
 
 class RunFolder:
-    def __init__(self, output_dir: Any) -> None:
-        self.path = Path(str(output_dir)).expanduser()
+    def __init__(self, output_dir: str) -> None:
+        self.path = Path(output_dir).expanduser()
         self.checkpoint, self.model, self.cache = (self.path / n for n in ("checkpoint.pt", "model.onnx", CACHE))
+        self.draft = self.cache / "model.onnx"
 
     def claim(self) -> None:
         """Refuse a folder that holds a finished run, a running one, or somebody else's files of our names."""

@@ -1,0 +1,90 @@
+"""Training from datasets that label different organs, from unlabelled scans, and in parts."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from test_bundle import BRIEF, GRID, LEARNS, SMALL, dataset, train  # noqa: F401
+
+from sgunet_plugin.datasets.phantoms import NAMES, make_phantom
+from sgunet_plugin.datasets.selection import select
+from sgunet_plugin.imaging.io import read_volume, write_volume
+from sgunet_plugin.inference.model import Model
+from sgunet_plugin.nn.losses import SegmentationLoss, without_unknown
+from sgunet_plugin.training.case_cache import CaseCache
+from sgunet_plugin.training.shape_guidance import ShapeGuidance
+
+pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
+
+
+def only(source, folder, values, change=lambda labels: labels):
+    """A copy of a dataset that labels only some organs."""
+    shutil.copytree(source, folder)
+    for path in folder.glob("labelsTr/*"):
+        mask = read_volume(path)
+        write_volume(replace(mask, voxels=change(mask.voxels * np.isin(mask.voxels, values)), names={}), path)
+    labels = {"background": 0} | {NAMES[value]: value for value in values}
+    (folder / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
+    return folder
+
+
+def test_no_loss_minds_whether_an_unknown_organ_or_background_is_predicted():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(2, 4, 8, 8, 8), torch.randint(2, (2, 1, 8, 8, 8))
+    known, guidance = torch.tensor([[True, False, True]] * 2), ShapeGuidance(3, (8, 8, 8))
+
+    def losses(logits):
+        merged = without_unknown(logits, known)
+        return torch.stack([SegmentationLoss(alpha=0.5, dice=1)(merged, labels), guidance.loss(merged, labels)])
+
+    torch.testing.assert_close(losses(logits[:, [2, 1, 0, 3]]), losses(logits))
+    assert (losses(logits[:, [3, 1, 2, 0]]) != losses(logits)).all()
+
+
+def test_datasets_that_label_different_organs_train_one_model(dataset, tmp_path):  # noqa: F811
+    parts = [only(dataset, tmp_path / "liver", [1]), only(dataset, tmp_path / "rest", [2, 3, 4])]
+    settings = LEARNS | {"source_weights": {"liver": 0.25}}
+    train(",".join(map(str, parts)), tmp_path / "run", **settings)
+    scores = json.loads((tmp_path / "run" / "validation.json").read_text())
+    assert list(scores["cases"]["liver/phantom_00"]) == ["1"]
+    assert min(organ["dice"] for organ in scores["mean"].values()) > 0.75
+
+
+def test_a_teacher_fills_in_only_what_a_mask_does_not_say(dataset, phantom_model, tmp_path):  # noqa: F811
+    def into_the_spleen(labels):
+        return np.flip(labels, axis=2).copy()
+
+    teacher, data = Model(phantom_model), only(dataset, tmp_path / "data", [1], into_the_spleen)
+    selection = select([data], "all", {name: [name] for name in NAMES.values()}, taught=list(NAMES.values()))
+    labels = {}
+    for name, source in ("alone", None), ("taught", teacher):
+        (cache := CaseCache(teacher.spec, list(NAMES.values()), tmp_path / name, source)).fill(selection.train[:1])
+        labels[name] = cache.load(selection.train[0])
+    assert (labels["alone"].known.tolist(), labels["taught"].known.all()) == ([True, False, False, False], True)
+    masked, taught = labels["alone"].label == 1, labels["taught"].label
+    assert np.mean(taught[masked] == 1) > 0.97 and np.mean(masked[taught == 1]) > 0.97
+    assert {2, 3} <= set(np.unique(taught))
+
+
+def test_unlabelled_scans_are_labelled_by_the_run_itself_from_halfway(dataset, tmp_path):  # noqa: F811
+    write_volume(make_phantom(50, GRID)[0], tmp_path / "more" / "scan.nii.gz")
+    settings = BRIEF | {"epochs": 2, "fold": "all"}
+    plain = train(dataset, tmp_path / "plain", **settings)
+    more = train(
+        dataset, tmp_path / "run", **settings, unlabelled=str(tmp_path / "more"), source_weights={"unlabelled": 0.9}
+    )
+    assert more["history"][0] == plain["history"][0] and more["history"][1] != plain["history"][1]
+    assert len(more["trained"]["trained_on"]) == len(plain["trained"]["trained_on"]) + 1
+
+
+def test_a_run_goes_on_from_its_own_model_at_a_constant_rate_with_new_patches(dataset, tmp_path):  # noqa: F811
+    constant = {"epochs": 1, "steps_per_epoch": 2, "fold": "all", "warm_up": 0, "decay": 0, "learning_rate": 1e-9}
+    first = train(dataset, tmp_path / "1", **SMALL, **constant, saae=False)
+    second = train(dataset, tmp_path / "2", **constant, batch_size=2, pretrained=str(tmp_path / "1"), saae=False)
+    assert second["optimizer"]["param_groups"][0]["lr"] == 1e-9
+    assert (first["trained"]["steps"], second["trained"]["steps"]) == (2, 4)
+    torch.testing.assert_close(*(run["trained"]["weights"]["head.weight"] for run in (first, second)))
+    assert first["history"][0]["losses"] != pytest.approx(second["history"][0]["losses"])
