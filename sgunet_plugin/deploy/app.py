@@ -67,9 +67,9 @@ class SegmentOperator(_Step):
         spec.input("scans")
 
     def work(self, op_input: Any, op_output: Any) -> None:
+        scans = op_input.receive("scans")  # first, since an operator is run again until it has taken its input
         if self._model:
             model_path(self._model)  # a missing model is no fault of each series
-        scans = op_input.receive("scans")
         for scan in scans:
             path, which = self._output / f"{scan.name}.dcm", f"{scan.name}: " if len(scans) > 1 else ""
             try:
