@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,18 +30,25 @@ def segment(
     format: str | None = None,
     volumes: str | Path | None = None,
     preview: str | Path | None = None,
+    organs: str | Iterable[str] | None = None,
+    names: str | None = None,
+    split: bool = False,
+    probabilities: str | Path | None = None,
+    identifiers: bool = False,
 ) -> Any:
     """Segment a path, a nibabel or SimpleITK image, or a list of those with one for each of the model's channels.
 
-    A path may be a DICOM file, folder or zip, whose Modality chooses the model if none is given. Other scans get `ct`.
+    A path may be a DICOM file, folder or zip. With no model, a scan gets `ct` or `mr` by its Modality or its values.
     The keywords are the options of `sgunet segment`.
 
     Returns the mask on the scan's grid, as a SimpleITK image if given one and otherwise as a nibabel image, and also
     writes it to `output` if that is set. Raises `InputError` for a scan that cannot be segmented reliably.
     """
-    mask_path, table, picture = (None if path is None else Path(path) for path in (output, volumes, preview))
+    mask, table, picture, maps = (None if p is None else Path(p) for p in (output, volumes, preview, probabilities))
+    chosen = None if organs is None else organs.split(",") if isinstance(organs, str) else list(organs)
     found = as_scan(scan, series)
-    result = segment_scan(found, Outputs(mask_path, format, table, picture), model, threads, device)
+    outputs = Outputs(mask, format, table, picture, chosen, names, split, maps, identifiers)
+    result = segment_scan(found, outputs, model, threads, device)
     simpleitk = bool(found.images) and is_simpleitk(found.images[0])
     result = replace(result, mask=result.label_map(nifti=not simpleitk))
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]

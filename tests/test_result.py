@@ -151,7 +151,7 @@ def test_findings_and_the_model_reach_a_label_map(model, study_with_a_gap, tmp_p
 
 def test_a_mask_that_has_lost_its_names_still_gets_its_rows():
     named, unnamed = (measure_organs(SCAN, mask) for mask in (TRUTH, replace(TRUTH, names={})))
-    assert unnamed == [replace(organ, organ=f"label_{organ.label}") for organ in named]
+    assert unnamed == [replace(organ, organ=f"label_{organ.label}", length_mm=None) for organ in named]
 
 
 def test_a_device_that_the_open_model_lacks_is_refused(model):

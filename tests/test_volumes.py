@@ -52,7 +52,7 @@ def test_uneven_gaps_nan_voxels_and_absent_organs():
 
 
 def test_no_copy_of_the_scan_is_made():
-    scan, mask = make_phantom(grid=phantom_grid((60, 128, 128), (3, 2.5, 2.5)))
+    scan, mask = make_phantom(grid=phantom_grid((60, 256, 256), (3, 1.25, 1.25)))
     tracemalloc.start()
     measure_organs(scan, mask)
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,11 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from sgunet_plugin import __version__
-from sgunet_plugin.cli import bundle, evaluate, export, import_, segment
+from sgunet_plugin.cli import bundle, evaluate, export, import_, measure, segment
 from sgunet_plugin.errors import exit_with_one_line
 from sgunet_plugin.startup import own_process
 
-COMMANDS = {"segment": segment, "evaluate": evaluate, "import": import_, "export": export, "bundle": bundle}
+COMMANDS = {
+    "segment": segment,
+    "measure": measure,
+    "evaluate": evaluate,
+    "import": import_,
+    "export": export,
+    "bundle": bundle,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -3,10 +3,11 @@
 import argparse
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.reports.formats import FORMATS
+from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES
 from sgunet_plugin.startup import import_without, keep_freed_memory, no_garbage_collection
 
 EXAMPLE = "segment scan.nii.gz -o organs.nii.gz"
@@ -16,11 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, help="a NIfTI, NRRD or MetaImage scan; a DICOM folder, zip or file; a folder of those")
     add("-o", "--output", required=True, help="the mask, whose suffix picks the format (.dcm: SEG); a cohort's folder")
-    add("--model", help="ct, mr, or a model.onnx or its folder; default: by Modality for DICOM, else ct")
+    add("--model", help="ct, mr, or a model.onnx or its folder; default: ct or mr, by Modality or else by values")
     add("--series", metavar="N|all", help="a DICOM SeriesNumber; N.1, N.2 where one series holds several scans")
     add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm; or the format of a cohort's masks")
-    add("--volumes", type=Path, metavar="X.csv", help="also write each organ's millilitres and mean intensity")
+    add("--volumes", type=Path, metavar="X.csv", help="also write each organ's status, size and intensity")
     add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")
+    add("--identifiers", action="store_true", help="add PatientID, accession number, date and UIDs to the table")
+    add("--organs", type=lambda text: text.split(","), metavar="liver,…", help="keep only these, under their numbers")
+    add("--names", choices=NAME_SCHEMES, help="call the organs what TotalSegmentator or radiotherapy calls them")
+    add("--split", action="store_true", help="write one ORGAN.nii.gz for each organ into the output folder")
+    add("--probabilities", type=Path, metavar="X.nii.gz", help="also write each organ's probabilities, on a 4th axis")
     add("--shard", metavar="I/N", help="do part I of N of a cohort; the last part to finish writes the table")
     add("--threads", type=int, help="default: the cores that this process may use, up to 8")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs onnxruntime-gpu")
@@ -30,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
     from sgunet_plugin.threads import checked_threads
 
     os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = str(checked_threads(options.threads))
-    (_run_cohort if _is_cohort(options.input, options.output) else _run_one)(options)
+    (_run_cohort if _is_cohort(options.input, options.output) and not options.split else _run_one)(options)
 
 
 def _is_cohort(source: Path, output: str) -> bool:
@@ -55,9 +61,9 @@ def _run_one(options: argparse.Namespace) -> None:
         raise InputError("--shard divides a cohort; give a folder of scans, and a folder as the output")
     keep_freed_memory()
     mask = Path(options.output)
-    if _is_folder(options.output):
+    if _is_folder(options.output) and not options.split:
         mask /= volume_stem(options.input) + FORMATS[options.format or "nii.gz"]
-    outputs = Outputs(mask, options.format, options.volumes, options.preview)
+    outputs = Outputs(mask, **{field.name: getattr(options, field.name) for field in fields(Outputs)[1:]})
     outputs.check([options.input])
     if not (suffix := volume_suffix(options.input)):
         import_without("pydicom", "gdcm", "requests")
@@ -74,6 +80,9 @@ def _run_cohort(options: argparse.Namespace) -> None:
 
     if options.preview:
         raise InputError(f"a cohort's previews go in {Path(options.output, PAGE)}; leave out --preview")
+    for name in ("probabilities", "organs", "names", "identifiers"):
+        if getattr(options, name):
+            raise InputError(f"--{name} is for one scan; give a file as the output, or leave it out")
     with no_garbage_collection():
         load_writer(options.format)
     shared = {name: getattr(options, name) for name in ("shard", "series", "format", "volumes", "threads", "device")}

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 from nibabel import orientations
-from scipy import ndimage
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.resampling import Box, span
@@ -13,6 +12,8 @@ from sgunet_plugin.imaging.volume import Grid, Volume, by
 
 def label_boxes(labels: np.ndarray) -> dict[int, Box]:
     """The smallest box around each label that is present."""
+    from scipy import ndimage  # slow to import, and measuring does without it
+
     # Projections are many times faster than find_objects, so they crop away the empty margins for it.
     footprint = labels.max(axis=0)
     if not footprint.any():

@@ -1,7 +1,8 @@
 """NIfTI through nibabel's headers and ISA-L's gzip, which is several times faster than zlib's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -57,13 +58,17 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise InputError(f"it is truncated, corrupt or not NIfTI ({error}); copy or export it again") from None
 
 
-def write_nifti(volume: Volume, path: Path) -> None:
+def write_nifti(volume: Volume, path: Path, later: Iterable[Volume] = (), frames: int = 0) -> None:
+    """With `frames`, the file has a fourth axis, which `later` fills one volume at a time."""
     with igzip.IGzipFile(path, "wb", compresslevel=1, mtime=0) if path.suffix == ".gz" else path.open("wb") as file:
         header = _new_header(volume)
+        if frames:
+            header.set_data_shape((*header.get_data_shape(), frames))
         header.write_to(file)
         file.write(bytes(header.get_data_offset() - file.tell()))
-        for plane in volume.voxels:
-            file.write(np.ascontiguousarray(plane, header.get_data_dtype()).data)
+        for frame in chain([volume], later):
+            for plane in frame.voxels:
+                file.write(np.ascontiguousarray(plane, header.get_data_dtype()).data)
 
 
 def from_nibabel(image: Any) -> Volume:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import ndimage
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.findings import Code, Finding
@@ -19,6 +18,7 @@ from sgunet_plugin.inference.result import ModelIdentity, Result
 PLACEHOLDER = re.compile(r"(?i)(segment|label)?[ _]?\d*")
 #: A mask with more of its labelled voxels than this beyond the scan is another scan's.
 MAX_SHARE_OUTSIDE = 0.5
+MAX_UNNAMED_LABELS = 200
 RESAMPLED = Finding(
     Code.MASK_RESAMPLED,
     "the mask is not on the scan's voxels, so it was resampled onto them; check that it belongs to this scan",
@@ -29,6 +29,8 @@ def edited_result(
     scan: Volume, mask: Volume, names: Mapping[int, str] | None = None, model: ModelIdentity | None = None
 ) -> Result:
     """`mask` may have any voxel order or grid. `names` stand in for any that it has lost."""
+    if not mask.names and np.count_nonzero(np.bincount(mask.voxels[::2, ::4, ::4].ravel())) > MAX_UNNAMED_LABELS:
+        raise InputError(f"it holds over {MAX_UNNAMED_LABELS} values, as a scan does; give a label map")
     labels, findings = _on_scan(mask, scan.grid)
     own = {label: name for label, name in mask.names.items() if label and not PLACEHOLDER.fullmatch(name)}
     taken = set(map(canonical_name, own.values()))
@@ -43,6 +45,8 @@ def _on_scan(mask: Volume, grid: Grid) -> tuple[np.ndarray, list[Finding]]:
         return on_grid(mask, grid).voxels, []
     except InputError:
         mask = on_regular_grid(mask)
+    from scipy import ndimage  # slow to import, and few masks need it
+
     labels = np.zeros(grid.shape, mask.voxels.dtype)
     if not mask.voxels.any():
         return labels, []

@@ -59,12 +59,14 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[Volume], "Model"]
     with blaming(scan.origin):
         outputs.check_scan(channels[0])
     model = get_model(channels[0])
+    outputs.check_labels(model.spec.names, scan.files)
     if others := scan.other_channels(len(model.spec.channels)):
         outputs.check([other for other in others if isinstance(other, Path)])
         channels += map(read_image, others)
     with blaming(scan.origin):
         result = model.segmenter.run(_handed_over(channels), keep_scan or outputs.need_voxels)
-    result = replace(result, scores=None)
+    if not outputs.probabilities:
+        result = replace(result, scores=None)
     return outputs.write(scan.name, result)
 
 

@@ -1,13 +1,15 @@
 """Everything that is known about one scan's organs. Every writer takes the whole of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sgunet_plugin.errors import InputError
+import numpy as np
+
 from sgunet_plugin.findings import Finding, codes
 from sgunet_plugin.imaging.dicom.regular import as_label_map
+from sgunet_plugin.imaging.organs import labels_of, name_in
 from sgunet_plugin.imaging.volume import Volume
 
 if TYPE_CHECKING:
@@ -35,7 +37,8 @@ class Result:
     """`mask` is on the grid of `scan`, the first channel. A job keeps `scan` and `scores` only for its outputs.
 
     `quality` is the Dice that the model expects of itself, by label. `dropped` are the labels of which postprocessing
-    dropped something and kept nothing. `edited` says that the mask is a user's own.
+    dropped something and kept nothing. `edited` says that the mask is a user's own. `whole` is the result that
+    `chosen` took this one from.
     """
 
     mask: Volume = field(repr=False)
@@ -45,6 +48,7 @@ class Result:
     quality: Mapping[int, float] = field(default_factory=dict)
     dropped: frozenset[int] = frozenset()
     edited: bool = False
+    whole: "Result | None" = field(default=None, repr=False)
 
     @property
     def modality(self) -> str | None:
@@ -61,11 +65,33 @@ class Result:
     def noting(self, *findings: Finding) -> "Result":
         return replace(self, mask=self.mask.noting(*findings))
 
+    def chosen(self, organs: Iterable[str] | None = None, names: str | None = None) -> "Result":
+        """Only these organs, under their own numbers, and with `totalsegmentator`'s or `tg263`'s names for them."""
+        if organs is None and names is None:
+            return self
+        old = self.mask.names
+        new = {label: name_in(names, old[label]) for label in (old if organs is None else labels_of(organs, old))}
+        voxels = self.mask.voxels
+        if len(new) < len(old):
+            voxels = np.zeros(voxels.shape, voxels.dtype)
+            for kept, plane in zip(voxels, self.mask.voxels, strict=True):
+                for label in new:
+                    kept[plane == label] = label
+        renamed, findings = {old[label]: name for label, name in new.items()}, []
+        for finding in self.findings:
+            if (own := tuple(renamed[name] for name in finding.organs if name in renamed)) or not finding.organs:
+                findings.append(replace(finding, organs=own))
+        mask = replace(self.mask, voxels=voxels, names=new, findings=findings)
+        return replace(self, mask=mask, whole=self.whole or self)
+
     @cached_property
     def organs(self) -> list["OrganMeasurement"]:
         """The table's rows."""
         from sgunet_plugin.reports.measurements import measure_result
 
+        if self.whole:  # the organs that were left out still tell where the scan reaches
+            names = self.mask.names
+            return [replace(organ, organ=names[organ.label]) for organ in self.whole.organs if organ.label in names]
         if self.scan is None:
             raise ValueError("the scan was not kept, so its organs cannot be measured")
         return measure_result(self)
@@ -84,12 +110,10 @@ class Result:
 
     def probabilities(self, organ: str) -> Volume:
         """From 0 to 1, on the scan's grid. They are low in the pieces that postprocessing dropped."""
-        names = list(self.mask.names.values())
-        if organ not in names:
-            raise InputError(f"the model has no {organ!r}; choose from {', '.join(names)}")
+        index = list((self.whole or self).mask.names).index(labels_of([organ], self.mask.names)[0])
         if self.scores is None:
             raise ValueError("the network's scores were not kept")
-        return replace(self.mask, voxels=self.scores.probabilities(names.index(organ)), names={})
+        return replace(self.mask, voxels=self.scores.probabilities(index), names={})
 
     def label_map(self, probabilities_of: str | None = None, nifti: bool = True) -> Volume:
         """The mask, or one organ's probabilities, as NIfTI, or else NRRD and MHA, hold it."""

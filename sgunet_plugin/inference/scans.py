@@ -75,7 +75,9 @@ def find_scan(path: Path, series: str | None = None) -> Scan:
         found = find_series(path)
     except InputError:
         if path.is_dir() and any(map(volume_suffix, path.iterdir())):
-            raise InputError(f"{path}: it is a folder of scans; give one of them, or a folder as the output") from None
+            raise InputError(
+                f"{path}: it is a folder of scans; give one of them, or a folder as the output, without --split"
+            ) from None
         raise
     chosen = choose_series(found, series)
     if len(chosen) > 1:

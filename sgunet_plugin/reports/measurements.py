@@ -1,17 +1,24 @@
 """Each organ's status, size and intensity."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sgunet_plugin.imaging.geometry import label_boxes, on_grid, slice_voxel_ml
-from sgunet_plugin.imaging.resampling import Box
-from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.imaging.geometry import on_grid
+from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.reports.anatomy import PLACES, places_in_view
+from sgunet_plugin.reports.intensities import core_intensity, summary
+from sgunet_plugin.reports.lengths import ALONG_BODY, largest_diameter, length_along, long_axis
+from sgunet_plugin.reports.regions import Region, label_regions
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
+
+KIDNEYS = ("left_kidney", "right_kidney")
 
 
 class Status(StrEnum):
@@ -59,25 +66,41 @@ def measure_result(result: "Result") -> list[OrganMeasurement]:
 
 
 def measure_organs(scan: Volume, mask: Volume) -> list[OrganMeasurement]:
-    """One measurement for each label that is named or present. The mean leaves out NaN voxels."""
+    """One measurement for each label that is named or present."""
     labels = on_grid(mask, scan.grid).voxels
-    boxes = label_boxes(labels)
-    names = {label: mask.names.get(label, f"label_{label}") for label in sorted({*mask.names, *boxes} - {0})}
-    return [
-        _measure(scan, labels, label, name, boxes[label])
-        if label in boxes
-        else OrganMeasurement(label, name, status=Status.ABSENT)
-        for label, name in names.items()
-    ]
+    regions = label_regions(labels, scan.grid)
+    names = {label: mask.names.get(label, f"label_{label}") for label in sorted({*mask.names, *regions} - {0})}
+    outside = _outside({label: canonical_name(name) for label, name in names.items()}, regions, scan.grid)
+    organs = []
+    for label, name in names.items():
+        if label in regions:
+            organs.append(_measure(scan, labels, label, name, regions[label]))
+        elif label in outside:
+            organs.append(OrganMeasurement(label, name, None, status=Status.OUTSIDE))
+        else:
+            organs.append(OrganMeasurement(label, name, status=Status.ABSENT))
+    return organs
 
 
-def _measure(scan: Volume, labels: np.ndarray, label: int, name: str, box: Box) -> OrganMeasurement:
-    slices = []
-    for label_plane, plane in zip(labels[box], scan.voxels[box], strict=True):
-        stored = plane[label_plane == label]
-        finite = stored[np.isfinite(stored)] if stored.dtype.kind == "f" else stored
-        slices.append((stored.size, finite.size, finite.sum(dtype=float)))
-    volume_ml, finite_ml, total = (slice_voxel_ml(scan.grid)[box[0]] @ np.array(slices)).tolist()
-    mean = float(total / finite_ml * scan.slope + scan.intercept) if finite_ml else None
-    cut_off = any(span.start == 0 or span.stop == size for span, size in zip(box, labels.shape, strict=True))
-    return OrganMeasurement(label, name, volume_ml, mean, cut_off, Status.CUT_OFF if cut_off else Status.FOUND)
+def _outside(names: Mapping[int, str], regions: Mapping[int, Region], grid: Grid) -> set[int]:
+    """A label with no known place, such as a tumour, is outside only if the scan shows none of the mask's organs."""
+    if not (missing := names.keys() - regions.keys()):
+        return set()
+    in_view = places_in_view({names[label]: region for label, region in regions.items()}, grid)
+    if not regions and PLACES.keys() & names.values():
+        return missing
+    return {label for label in missing if names[label] in PLACES.keys() - in_view}
+
+
+def _measure(scan: Volume, labels: np.ndarray, label: int, name: str, region: Region) -> OrganMeasurement:
+    organ, cut_off = canonical_name(name), bool(region.on_edge.any())
+    mean, median, sd = summary(scan, labels, label, region.box) or (None, None, None)
+    direction = long_axis(region) if organ in KIDNEYS else ALONG_BODY if organ in ("liver", "spleen") else None
+    return OrganMeasurement(
+        *(label, name, float(region.run_ml.sum()), mean, cut_off, Status.CUT_OFF if cut_off else Status.FOUND),
+        median_intensity=median,
+        sd_intensity=sd,
+        core_intensity=core_intensity(scan, labels, label, region.box),
+        length_mm=None if direction is None else length_along(region, direction),
+        diameter_mm=largest_diameter(labels, label, region) if organ == "aorta" else None,
+    )

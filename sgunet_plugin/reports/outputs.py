@@ -1,18 +1,20 @@
 """The files that one scan's job writes. Each format's library loads only when it is asked for."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.files import check_output
+from sgunet_plugin.files import check_output, check_writable
 from sgunet_plugin.findings import Finding
 from sgunet_plugin.guard import guarded_output
 from sgunet_plugin.imaging.dicom.regular import seg_findings
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
+from sgunet_plugin.imaging.organs import labels_of, name_in
 from sgunet_plugin.imaging.volume import Volume
-from sgunet_plugin.reports.formats import FORMATS
+from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
@@ -34,16 +36,24 @@ def load_writer(format: str | None) -> None:
 
 @dataclass(frozen=True)
 class Outputs:
-    """`format` is needed only where the mask's suffix leaves it open: `.dcm` is a SEG unless it is `rtstruct`."""
+    """`format` is needed only where the mask's suffix leaves it open: `.dcm` is a SEG unless it is `rtstruct`.
+
+    The other fields are the options of `sgunet segment`. With `split`, `mask` is a folder.
+    """
 
     mask: Path | None = None
     format: str | None = None
     volumes: Path | None = None
     preview: Path | None = None
+    organs: Sequence[str] | None = None
+    names: str | None = None
+    split: bool = False
+    probabilities: Path | None = None
+    identifiers: bool = False
 
     @property
     def mask_format(self) -> str | None:
-        return (self.format or format_of(self.mask)) if self.mask else None
+        return (self.format or ("nii.gz" if self.split else format_of(self.mask))) if self.mask else None
 
     @property
     def need_voxels(self) -> bool:
@@ -53,16 +63,49 @@ class Outputs:
         """Refuse what could not be written, or would replace one of `inputs`."""
         if self.format not in (None, *FORMATS):
             raise InputError(f"the format must be one of {', '.join(FORMATS)}, not {self.format!r}")
-        for path in filter(None, (self.mask, self.volumes, self.preview)):
+        if self.names not in (None, *NAME_SCHEMES):
+            raise InputError(f"the names must be {' or '.join(NAME_SCHEMES)}, not {self.names!r}")
+        if self.organs is not None and not self.organs:
+            raise InputError("the list of organs is empty; name some, or leave it out")
+        files = [path for path in (self.volumes, self.preview, self.probabilities) if path]
+        for path in files if self.split or not self.mask else [self.mask, *files]:
             check_output(path, inputs)
-        if self.mask and not format_of(self.mask):
+        if self.split:
+            self._check_folder()
+        elif self.mask and not format_of(self.mask):
             suffixes = ", ".join(dict.fromkeys(FORMATS.values()))
             raise InputError(f"{self.mask}: unknown format; the name must end in one of {suffixes}")
-        if self.mask and self.format and FORMATS[self.format] != FORMATS[format_of(self.mask) or ""]:
+        elif self.mask and self.format and FORMATS[self.format] != FORMATS[format_of(self.mask) or ""]:
             raise InputError(f"{self.mask}: the format is {self.format}, so end the name in {FORMATS[self.format]}")
+        if self.probabilities and format_of(self.probabilities) not in ("nii.gz", "nii"):
+            raise InputError(f"{self.probabilities}: the probabilities are a NIfTI file; end its name in .nii.gz")
         for file, kind, suffix in (self.volumes, "table of volumes", ".csv"), (self.preview, "preview", ".png"):
             if file and file.suffix.lower() != suffix:
                 raise InputError(f"{file}: the {kind} is a {suffix[1:].upper()} file; end its name in {suffix}")
+
+    def _check_folder(self) -> None:
+        if not self.mask or self.mask.is_file() or format_of(self.mask):
+            raise InputError("--split writes a file for each organ; give a folder as the output")
+        if self.mask_format in ("seg", "rtstruct"):
+            raise InputError(f"--split writes label maps, not {self.format}; leave out one of the two")
+        check_writable(self.mask)
+
+    def check_labels(self, names: Mapping[int, str], inputs: Iterable[Path] = ()) -> None:
+        """Refuse organs that a model with these labels lacks, and masks that would replace another file."""
+        labels = labels_of(self.organs, names) if self.organs else names
+        masks = self._organ_files({label: name_in(self.names, names[label]) for label in labels}).values()
+        for path in masks:
+            check_output(path, inputs)
+        files = [path.resolve() for path in (*masks, self.mask, self.probabilities) if path]
+        if len({str(path).casefold() for path in files}) < len(files):
+            raise InputError("two outputs would have the same file name; rename one, or leave out --split")
+
+    def _organ_files(self, names: Mapping[int, str]) -> dict[int, Path]:
+        """A label's name may hold anything, so only its harmless characters reach a path."""
+        if not self.split or not self.mask:
+            return {}
+        stems = {label: re.sub(r"[^\w^]+", "_", name)[:60] or f"label_{label}" for label, name in names.items()}
+        return {label: self.mask / (stem + FORMATS[self.mask_format or ""]) for label, stem in stems.items()}
 
     def check_scan(self, scan: Volume) -> None:
         """Refuse a scan that the mask's format could not refer to."""
@@ -74,14 +117,23 @@ class Outputs:
     def write(self, name: str, result: "Result") -> "Result":
         """`name` is the table's for the scan. Returns the result with any finding that writing added."""
         noted: list[Finding] = []
-        if self.mask:
+        result = result.chosen(self.organs, self.names)
+        if self.split:
+            result = self._write_split(result, noted)
+        elif self.mask:
             with guarded_output(self.mask, noted.append) as path:
                 result = self._write_mask(result, path)
+        if self.probabilities:
+            from sgunet_plugin.reports.probabilities import write_probabilities
+
+            with guarded_output(self.probabilities, noted.append) as path:
+                write_probabilities(result, path)
         if self.volumes:
+            from sgunet_plugin.reports.record import record_of
             from sgunet_plugin.reports.table import write_volumes
 
             with guarded_output(self.volumes, noted.append) as path:
-                write_volumes({name: result}, path)
+                write_volumes({name: record_of(result, self.identifiers)}, path)
         if self.preview:
             from sgunet_plugin.reports.preview import write_preview
 
@@ -100,8 +152,19 @@ class Outputs:
 
             write_rtstruct(result, path)
         else:
-            with blaming(self.mask):
-                label_map = result.label_map()
+            label_map = self._label_map(result)
             write_volume(label_map, path)
             result = result.noting(*label_map.findings)
         return result
+
+    def _write_split(self, result: "Result", noted: list[Finding]) -> "Result":
+        """As TotalSegmentator does: ones and zeros, and an empty file for an organ that was not found."""
+        mask = self._label_map(result)
+        for label, file in self._organ_files(mask.names).items():
+            with guarded_output(file, noted.append) as path:
+                write_volume(mask.with_labels((mask.voxels == label).view("uint8"), {1: mask.names[label]}), path)
+        return result.noting(*mask.findings)
+
+    def _label_map(self, result: "Result") -> Volume:
+        with blaming(self.mask):
+            return result.label_map(nifti=self.mask_format in ("nii.gz", "nii"))

@@ -1,0 +1,56 @@
+"""Measure the organs in your own mask of a scan."""
+
+import argparse
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from sgunet_plugin.errors import InputError, blaming
+
+EXAMPLE = "measure scan.nii.gz corrected.nii.gz -o volumes.csv"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("scan", type=Path, help="a NIfTI, NRRD or MetaImage scan, or a DICOM folder, zip or file")
+    add("mask", type=Path, help="its mask, in any voxel order and on any grid")
+    add("-o", "--output", required=True, type=Path, metavar="X.csv", help="the table")
+    add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")
+    add("--labels", metavar="1:liver,…", help="names for the mask's labels; or ct or mr, for that model's")
+    add("--series", metavar="N", help="a DICOM SeriesNumber; N.1, N.2 where one series holds several scans")
+    add("--identifiers", action="store_true", help="add PatientID, accession number, date and UIDs to the table")
+
+
+def run(options: argparse.Namespace) -> None:
+    from sgunet_plugin.imaging.io import read_mask
+    from sgunet_plugin.inference.edited import edited_result
+    from sgunet_plugin.inference.scans import find_scan
+    from sgunet_plugin.reports.outputs import Outputs
+
+    names = _parse_names(options.labels) if options.labels else {}
+    outputs = Outputs(volumes=options.output, preview=options.preview, identifiers=options.identifiers)
+    found = find_scan(options.scan, options.series)
+    outputs.check([*found.files, options.mask])
+    scan, mask = found.read_first(), read_mask(options.mask)
+    with blaming(options.mask):
+        result = edited_result(scan, replace(mask, names={**mask.names, **names}))
+    for finding in outputs.write(found.name, result).findings:
+        print(f"warning: {found.origin}: {finding.sentence}", file=sys.stderr)
+    if not result.mask.names:
+        print(f"note: {options.mask}: its labels have no names; give --labels for lengths and phase", file=sys.stderr)
+
+
+def _parse_names(text: str) -> dict[int, str]:
+    if text in ("ct", "mr"):
+        from sgunet_plugin.inference.model import Model
+
+        return Model(text).spec.names
+    names: dict[int, str] = {}
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*0*([1-9][0-9]{0,3})\s*:\s*(\S.*?)\s*", item)
+        if not match:
+            raise InputError(f"--labels: {item!r} is not NUMBER:NAME; give a list such as 1:liver,4:spleen")
+        if names.setdefault(int(match[1]), match[2]) != match[2]:
+            raise InputError(f"--labels: label {match[1]} has two names; give it one")
+    return names
