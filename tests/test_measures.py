@@ -63,11 +63,13 @@ def test_the_aorta_is_measured_across_itself_and_at_its_aneurysm(spacing, scan_a
 
 
 @pytest.mark.parametrize("spacing", [(1.5, 1.5, 1.5), (5, 1.4, 1.1)])
-def test_an_arch_is_no_wider_than_its_tube_and_a_stub_has_no_diameter(spacing):
+def test_an_arch_is_no_wider_than_its_tube_even_beside_a_speck_and_a_stub_has_no_diameter(spacing):
     grid, points = space(spacing, size=(130, 120, 60))
     x, y, z = np.moveaxis(points, -1, 0)
     arch = np.hypot(np.hypot(y, np.maximum(z, 0)) - 38, x) <= 13
     assert measured("aorta", arch, grid).diameter_mm == pytest.approx(26, abs=1.5)
+    speck = np.linalg.norm(points - (0, 0, -30), axis=-1) <= 5
+    assert measured("aorta", arch | speck, grid).diameter_mm == pytest.approx(26, abs=1.5)
     assert measured("aorta", arch & (z < -50), grid).diameter_mm is None
 
 

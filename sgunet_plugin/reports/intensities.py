@@ -9,7 +9,7 @@ from sgunet_plugin.reports.regions import eroded, lattice
 
 #: The core is sampled on voxels about this far apart that lie at least this deep.
 CORE_STEP_MM, CORE_DEPTH_MM = 3, 5
-MIN_CORE_SAMPLES = 10
+MIN_CORE_ML = 1
 #: A window twice as wide as the densest half of the samples is moved to its own mean this many times.
 MEAN_SHIFTS = 4
 
@@ -46,7 +46,7 @@ def core_intensity(scan: Volume, labels: np.ndarray, label: int, box: Box) -> fl
     steps = np.array(values.strides) // values.itemsize
     samples = np.mean([values.ravel()[core + step] for step in (0, *steps, *-steps)], axis=0)
     samples = np.sort(samples[np.isfinite(samples)])
-    if len(samples) < MIN_CORE_SAMPLES:
+    if len(samples) * spacing.prod() / 1000 < MIN_CORE_ML:
         return None
     half = len(samples) // 2
     widths = samples[half:] - samples[: len(samples) - half]

@@ -11,8 +11,9 @@ from sgunet_plugin.imaging.geometry import on_grid
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import Grid, Volume
 from sgunet_plugin.reports.anatomy import PLACES, places_in_view
+from sgunet_plugin.reports.diameter import largest_diameter
 from sgunet_plugin.reports.intensities import core_intensity, summary
-from sgunet_plugin.reports.lengths import ALONG_BODY, largest_diameter, length_along, long_axis
+from sgunet_plugin.reports.lengths import ALONG_BODY, length_along, long_axis
 from sgunet_plugin.reports.regions import Region, label_regions
 
 if TYPE_CHECKING:
@@ -102,5 +103,5 @@ def _measure(scan: Volume, labels: np.ndarray, label: int, name: str, region: Re
         sd_intensity=sd,
         core_intensity=core_intensity(scan, labels, label, region.box),
         length_mm=None if direction is None else length_along(region, direction),
-        diameter_mm=largest_diameter(labels, label, region) if organ == "aorta" else None,
+        diameter_mm=largest_diameter(labels, label, region.box, scan.grid) if organ == "aorta" else None,
     )
