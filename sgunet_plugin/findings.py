@@ -16,6 +16,9 @@ class Code(StrEnum):
     # About what the model found:
     NOTHING_FOUND = auto()
     LOW_QUALITY = auto()
+    WRONG_ORIENTATION = auto()
+    MIRRORED = auto()
+    SMALL_BODY = auto()
 
     # About what was written:
     REGRIDDED = auto()

@@ -11,9 +11,10 @@ from voxel_orders import ORDERS, reordered
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.imaging.resampling import linear_weights, resample
 from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.inference.doubts import unsure_labels
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.placement import Placement
-from sgunet_plugin.inference.postprocessing import drop_pieces, paint, unsure_labels
+from sgunet_plugin.inference.postprocessing import drop_pieces, paint
 from sgunet_plugin.inference.spec import Label, Tiling
 from sgunet_plugin.inference.tiling import predict_margins
 from sgunet_plugin.threads import LIMIT_VARIABLES, default_threads
@@ -119,7 +120,7 @@ def test_an_organ_is_unsure_if_too_much_of_it_barely_wins_unless_it_is_a_tip():
     margins[0, :4], margins[1, :3] = 5, 5
     rules = {"sure": (0.8, 100), "unsure": (0.8, 100), "tip": (0.8, 600), "unruled": (0, 0)}
     labels = [Label(1, name, min_ml=min_ml, min_sure=min_sure) for name, (min_sure, min_ml) in rules.items()]
-    assert list(unsure_labels(margins, labels, voxel_ml=1)) == ["unsure"]
+    assert list(unsure_labels(margins, labels, voxel_ml=1, quality={})) == ["unsure"]
 
 
 def test_a_labels_bias_moves_its_outline(phantom_model):

@@ -15,7 +15,7 @@ from voxel_orders import ORDERS, reordered
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.volume import Grid, Volume
-from sgunet_plugin.inference.postprocessing import postprocess
+from sgunet_plugin.inference.postprocessing import label_voxels, postprocess
 from sgunet_plugin.inference.preprocessing import preprocess
 from sgunet_plugin.inference.spec import Channel, Label, ModelSpec, NnunetRecipe, Normalisation, Tiling
 
@@ -74,7 +74,7 @@ def test_the_recipe_is_nnunets_in_any_voxel_order(scheme, own, target, transpose
     mask = convert_predicted_logits_to_segmentation_with_correct_shape(
         logits.copy(), plans, configuration, plans.get_label_manager(dataset), properties, num_threads_torch=1
     )
-    found, *_ = postprocess(margins, placement, spec)
+    found = label_voxels(postprocess(margins, placement, spec)[0], spec, 1)
     assert np.mean(found != reordered(Volume(mask, scan.grid), order).voxels) < 1e-4
 
 
@@ -100,5 +100,6 @@ def test_slices_with_uneven_gaps_stay_where_they_are():
     image, placement = preprocess([scan], spec)
     assert np.abs(image - preprocess([make_phantom(0, regular, noise_hu=0)[0]], spec)[0]).mean() < 0.02
     kidneys = np.abs(image * 40 + 90 - 170) < 10
-    found, *_ = postprocess(np.concatenate([kidneys, 0 * kidneys], dtype=np.float32) - 0.5, placement, spec)
+    scores, _ = postprocess(np.concatenate([kidneys, 0 * kidneys], dtype=np.float32) - 0.5, placement, spec)
+    found = label_voxels(scores, spec, 1)
     assert found[np.isin(truth.voxels, (2, 3))].mean() > 0.75

@@ -306,7 +306,7 @@ def test_unusable_outputs_are_refused_before_the_scan_is_read(refused, phantom_m
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format_version":1', '"format_version":2,"novelty":1', "format version 2"),
+        ('"format_version":1', '"format_version":99,"novelty":1', "format version 99"),
         ('"SPL"', '"SSL"', "damaged"),
         ('"spacing":[5.5', '"spacing":[0', "damaged"),
     ],

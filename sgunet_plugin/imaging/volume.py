@@ -56,6 +56,18 @@ class Grid:
             return self.slice_positions
         return np.arange(self.shape[axis], dtype=float)
 
+    def part(self, index: Sequence[slice]) -> "Grid":
+        """The grid of `voxels[index]`."""
+        kept = [self.positions(axis)[side] for axis, side in enumerate(index)]
+        change = np.diag([*(np.ptp(places) / max(1, len(places) - 1) or 1 for places in kept), 1])
+        change[:3, 3] = [places[0] for places in kept]
+        uneven = None if self.slice_positions is None else (kept[0] - kept[0][0]) / change[0, 0]
+        return Grid(tuple(map(len, kept)), self.affine @ change, uneven)
+
+    def scaled(self, factors: Sequence[float] | np.ndarray) -> "Grid":
+        """With the patient stretched or mirrored along R, A and S."""
+        return replace(self, affine=np.diag([*factors, 1]) @ self.affine)
+
     def distance_to(self, other: "Grid") -> float:
         """How far apart, in mm, the two grids put the same index, at worst."""
         corners = np.array([[*(np.array(corner) * self.shape), 1] for corner in np.ndindex(2, 2, 2)])
@@ -96,6 +108,9 @@ class Volume:
             values *= self.slope
             values += self.intercept
         return values
+
+    def part(self, index: Sequence[slice]) -> "Volume":
+        return replace(self, voxels=self.voxels[tuple(index)], grid=self.grid.part(index), header=None)
 
     def without_voxels(self) -> "Volume":
         return replace(self, voxels=np.empty((0, 0, 0), self.voxels.dtype))

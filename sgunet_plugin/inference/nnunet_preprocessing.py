@@ -24,7 +24,7 @@ class NnunetPreprocessing:
         self.spec, self.recipe, self.most_voxels = spec, recipe, most_voxels
         self.labels_overlap = recipe.regions
 
-    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
+    def to_model(self, scans: Sequence[Volume], threads: int, focus: object) -> tuple[list[np.ndarray], Placement]:
         spec, rules = self.spec, self.recipe.normalisations
         windows = [checked_window(scan, own, spec.modality) for scan, own in zip(scans, spec.channels, strict=True)]
         nonzero = _nonzero(scans)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from nibabel.orientations import axcodes2ornt, io_orientation
 
-from sgunet_plugin.imaging.resampling import linear_weights, resample_in_slabs
+from sgunet_plugin.imaging.resampling import Box, linear_weights, resample_in_slabs
 from sgunet_plugin.imaging.volume import Grid
 
 #: Models are trained to tolerate this much tilt, and straightening less would only blur.
@@ -30,11 +31,19 @@ def match_axes(grid: Grid, orientation: str) -> tuple[list[int], list[bool]]:
     return order.tolist(), (signs[order] < 0).tolist()
 
 
+class Focus(NamedTuple):
+    """The part of a scan that a model sees, and the factors along R, A and S that make it an adult who lies right."""
+
+    box: Box
+    pose: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+
 class Placement:
     """First a change of order and spacing along the scan's own axes; then, for an oblique scan, a rotation."""
 
-    def __init__(self, grid: Grid, orientation: str, spacing: Sequence[float]) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, orientation: str, spacing: Sequence[float], focus: Focus | None = None) -> None:
+        self.focus, self._whole_shape = focus, grid.shape
+        self.grid = grid = grid.part(focus.box).scaled(focus.pose) if focus else grid
         self.order, self.flipped = match_axes(grid, orientation)
         native = grid.spacing[self.order[0]]
         if max(native / spacing[0], spacing[0] / native) < SLICE_SPACING_TOLERANCE:
@@ -51,7 +60,7 @@ class Placement:
             self.shape = tuple(math.ceil(round(n, 2)) for n in np.abs(self._rotation) @ self.reduced_shape)
 
     def to_model(self, read: Callable[[slice], np.ndarray], outside: float, threads: int) -> np.ndarray:
-        """Resample the values that `read` gives for a range of the scan's slices."""
+        """Resample the values that `read` gives for a range of the scan's slices, or of its box's."""
         weights = []
         for axis in range(3):
             coordinates, count = self._coordinates(axis), self.reduced_shape[self.order.index(axis)]
@@ -72,6 +81,8 @@ class Placement:
             linear_weights((self._coordinates(axis) + 0.5) / stride[self.order.index(axis)] - 0.5, length)
             for axis, length in enumerate(scores.shape[1:])
         ]
+        for axis, side in enumerate(self.focus.box if self.focus else ()):  # zero weights leave background
+            weights[axis] = np.pad(weights[axis], [(side.start, self._whole_shape[axis] - side.stop), (0, 0)])
         return scores, weights
 
     def _coordinates(self, axis: int) -> np.ndarray:

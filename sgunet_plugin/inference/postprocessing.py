@@ -1,13 +1,12 @@
 """From a network's scores to a mask on the scan's own grid."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import starmap
 
 import cc3d
 import numpy as np
 
-from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.resampling import Box, bounding_box, resample, slabs, span
 from sgunet_plugin.inference.placement import Placement
 from sgunet_plugin.inference.preprocessing import preprocessing_of
@@ -22,55 +21,46 @@ CUT_PIECE_ALLOWANCE = 0.2
 SURE_MARGIN = 2.0
 
 
-def postprocess(
-    margins: np.ndarray, placement: Placement, spec: ModelSpec, threads: int = 1
-) -> tuple[np.ndarray, Scores, list[Finding]]:
-    """The label of each of the scan's voxels, the scores behind them, and any findings. It changes `margins`."""
+def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec) -> tuple[Scores, frozenset[int]]:
+    """The scores after each label's rule, and the labels of which it left nothing. It changes `margins`."""
     margins, weights = placement.to_scan(margins[: len(spec.labels)], spec.tiling.stride)
     for margin, label in zip(margins, spec.labels, strict=True):
         if label.bias:
             margin += label.bias
-    voxel_ml = placement.voxel_ml * math.prod(spec.tiling.stride)
-    drop_pieces(margins, spec.labels, voxel_ml)
-    scores = Scores(margins, weights, preprocessing_of(spec).labels_overlap)
-    mask = paint(margins, weights, [label.value for label in spec.labels], threads, scores.overlap)
-    return mask, scores, _findings(margins, spec, voxel_ml)
+    dropped = drop_pieces(margins, spec.labels, placement.voxel_ml * math.prod(spec.tiling.stride))
+    return Scores(margins, weights, preprocessing_of(spec).labels_overlap), dropped
 
 
-def _findings(margins: np.ndarray, spec: ModelSpec, voxel_ml: float) -> list[Finding]:
-    advice = f"check that this is an unaltered {spec.modality} scan"
-    if unsure := tuple(unsure_labels(margins, spec.labels, voxel_ml)):
-        sentence = f"the model is unsure of the {', '.join(unsure)}, which may well be wrong; look at the mask"
-        return [Finding(Code.LOW_QUALITY, f"{sentence}, and {advice}", unsure)]
-    if not any(margin.max() > 0 for margin in margins):
-        return [Finding(Code.NOTHING_FOUND, f"the model found no organ; if the scan shows one, {advice}")]
-    return []
+def label_voxels(scores: Scores, spec: ModelSpec, threads: int) -> np.ndarray:
+    return paint(scores.margins, scores.weights, list(spec.names), threads, scores.overlap)
 
 
-def unsure_labels(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> Iterator[str]:
-    """A tip at the scan's edge is nearly all outline, where no network is sure, so it is not judged."""
-    for margin, label in zip(margins, labels, strict=True):
-        found = np.count_nonzero(margin > 0) if label.min_sure else 0
-        if found * voxel_ml > label.min_ml and np.count_nonzero(margin > SURE_MARGIN) < label.min_sure * found:
-            yield label.name
+def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> frozenset[int]:
+    """Lower the margins of the pieces that each label's rule rejects, so that the runner-up takes them.
 
-
-def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> None:
-    """Lower the margins of the pieces that each label's rule rejects, so that the runner-up takes them."""
+    Returns the values of the labels that lost all that they had.
+    """
     ruled = [index for index, label in enumerate(labels) if label.min_share or label.min_ml]
     boxes = {index: bounding_box(margins[index] > 0) for index in ruled}
+    best, emptied = margins.max(axis=0) if ruled else margins[0], set()
+    judged = {index: np.zeros(0, bool) for index, box in boxes.items() if box[0].stop}
     # A runner-up can gain a stray piece of its own, hence the repeats.
     for _ in ruled:
         dropped = False
-        for index, box in boxes.items():
+        for index, box in ((index, boxes[index]) for index in judged):
             own = margins[index][box]
-            if own.size:
-                winning = (own > 0) & (own >= margins[(slice(None), *box)].max(axis=0))
-                rejected = _rejected(own, winning, _edges(box, margins.shape[1:]), labels[index], voxel_ml)
-                own[rejected] = DROPPED_MARGIN
-                dropped |= bool(rejected.any())
+            winning = (own > 0) & (own >= best[box])
+            if np.array_equal(winning, judged[index]):
+                continue
+            rejected = _rejected(own, winning, _edges(box, margins.shape[1:]), labels[index], voxel_ml)
+            judged[index] = winning
+            if rejected.any():
+                own[rejected], dropped = DROPPED_MARGIN, True
+                best[box][rejected] = margins[(slice(None), *box)][:, rejected].max(axis=0)
+                emptied |= {labels[index].value} if np.array_equal(rejected, winning) else set()
         if not dropped:
             break
+    return frozenset(emptied)
 
 
 def _edges(box: Box, shape: Sequence[int]) -> list[tuple[int, int]]:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.volume import Grid, Volume, by
 from sgunet_plugin.inference.intensity import checked_window, clipped, clipped_floor
-from sgunet_plugin.inference.placement import Placement, match_axes
+from sgunet_plugin.inference.placement import Focus, Placement, match_axes
 from sgunet_plugin.inference.spec import ModelSpec
 
 #: No scanner's field of view is wider. A model trained on something larger takes twice what it has seen.
@@ -31,8 +31,10 @@ class Preprocessing(Protocol):
     #: Then the last label to beat the background wins, not the best.
     labels_overlap: bool
 
-    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
-        """One image for each channel."""
+    def to_model(
+        self, scans: Sequence[Volume], threads: int, focus: Focus | None
+    ) -> tuple[list[np.ndarray], Placement]:
+        """One image for each channel. Only a model with a first pass is given a `focus`."""
 
 
 class WindowPreprocessing:
@@ -43,17 +45,36 @@ class WindowPreprocessing:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
 
-    def to_model(self, scans: Sequence[Volume], threads: int) -> tuple[list[np.ndarray], Placement]:
-        placement = Placement(scans[0].grid, self.spec.orientation, self.spec.spacing)
-        images = []
-        for scan, channel in zip(scans, self.spec.channels, strict=True):
-            low, high = window = checked_window(scan, channel, self.spec.modality)
-            read = partial(clipped, scan, window=window, floor=clipped_floor(scan, channel))
-            image = placement.to_model(read, low, threads)
-            image -= low
-            image /= high - low
-            images.append(image)
-        return images, placement
+    def to_model(
+        self, scans: Sequence[Volume], threads: int, focus: Focus | None
+    ) -> tuple[list[np.ndarray], Placement]:
+        spec, grid = self.spec, scans[0].grid
+        native = grid.scaled(focus.pose if focus else (1, 1, 1)).spacing[match_axes(grid, spec.orientation)[0][0]]
+        slices = float(np.clip(native, spec.thinnest_slice_mm or spec.spacing[0], spec.spacing[0]))
+        placement = Placement(grid, spec.orientation, (slices, *spec.spacing[1:]), focus)
+        parts = [scan.part(focus.box) for scan in scans] if focus else scans
+        pairs = zip(parts, windows_of(scans, self.spec), strict=True)
+        return [windowed(part, window, placement, threads) for part, window in pairs], placement
+
+
+class Window(NamedTuple):
+    """The values that become 0 and 1, and the lowest of a CT that was clipped above fat."""
+
+    limits: tuple[float, float]
+    floor: float | None
+
+
+def windows_of(scans: Sequence[Volume], spec: ModelSpec) -> list[Window]:
+    pairs = zip(scans, spec.channels, strict=True)
+    return [Window(checked_window(scan, own, spec.modality), clipped_floor(scan, own)) for scan, own in pairs]
+
+
+def windowed(scan: Volume, window: Window, placement: Placement, threads: int) -> np.ndarray:
+    low, high = window.limits
+    image = placement.to_model(partial(clipped, scan, window=window.limits, floor=window.floor), low, threads)
+    image -= low
+    image /= high - low
+    return image
 
 
 def preprocessing_of(spec: ModelSpec) -> Preprocessing:
@@ -85,7 +106,7 @@ def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
         )
     across, least = (
         grid.extent[match_axes(grid, spec.orientation)[0][1:]].min(),
-        spec.narrowest_mm / THINNEST_SLAB_RATIO,
+        spec.thinnest_slab_mm or spec.narrowest_mm / THINNEST_SLAB_RATIO,
     )
     if across < least:
         raise InputError(
@@ -95,8 +116,10 @@ def check_geometry(scans: Sequence[Volume], spec: ModelSpec) -> None:
         raise InputError(f"at the model's spacing it is over the limit of {MAX_MODEL_VOXELS:,} voxels; crop it")
 
 
-def preprocess(scans: Sequence[Volume], spec: ModelSpec, threads: int = 1) -> tuple[np.ndarray, Placement]:
+def preprocess(
+    scans: Sequence[Volume], spec: ModelSpec, threads: int = 1, focus: Focus | None = None
+) -> tuple[np.ndarray, Placement]:
     """A (channels, *space) image, and the way back to the scan's grid."""
     check_geometry(scans, spec)
-    images, placement = preprocessing_of(spec).to_model(scans, threads)
+    images, placement = preprocessing_of(spec).to_model(scans, threads, focus)
     return (np.stack(images) if len(images) > 1 else images[0][None]), placement

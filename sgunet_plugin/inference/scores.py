@@ -43,3 +43,9 @@ class Scores:
         for axis, matrix in enumerate(self.weights):  # what preprocessing cropped away is background
             out.swapaxes(0, axis)[~matrix.any(axis=1)] = 0
         return out
+
+
+def lead_of(index: int, margins: np.ndarray) -> np.ndarray:
+    """How far one label is ahead of the background and of every other."""
+    before, after = (rivals.max(axis=0, initial=0) for rivals in (margins[:index], margins[index + 1 :]))
+    return margins[index] - np.maximum(before, after)

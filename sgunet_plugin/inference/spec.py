@@ -37,12 +37,22 @@ class Channel(Record, frozen=True):
             raise ValueError(f"{self.window} is not a {self.rule} window")
 
 
+class Quality(Record, frozen=True):
+    """The expected Dice is one, less `error`, less each piece of evidence times its weight. Under `lowest` is low."""
+
+    error: Finite
+    doubt: Finite
+    disagreement: Finite
+    lowest: Finite
+
+
 class Label(Record, frozen=True):
     """One output, and its postprocessing.
 
     `bias` is added to its scores. Pieces with less than `min_share` of the main piece's summed scores are dropped. So
     is the whole label if the network is sure of under `min_ml` of the main piece (of none, if the scan's edge cuts it).
     If it is sure of under `min_sure` of what is kept, the user is warned.
+    An `open_ended` label, such as the aorta, goes on along the body, so it does not show where the organs are.
     """
 
     value: Annotated[int, Meta(ge=1, le=65535)]
@@ -51,6 +61,8 @@ class Label(Record, frozen=True):
     min_ml: Annotated[float, Meta(ge=0)] = 0.0
     bias: Annotated[float, Meta(ge=-3, le=3)] = 0.0
     min_sure: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    open_ended: bool = False
+    quality: Quality | None = None
 
 
 class Tiling(Record, frozen=True):
@@ -93,6 +105,8 @@ class ModelSpec(Record, frozen=True):
     `width_mm` is the range of the training scans' left-right or front-back size, whichever is greater.
     `narrowest_mm` is the shortest side of any of their slices. With `pose`, as in a first pass, further outputs
     exceed the background's logit by the log-odds that each axis is reversed, and the logarithm of the body's size.
+    Slices from `thinnest_slice_mm` up to the spacing are kept as they are. A model that trained on
+    coronal slabs takes them down to `thinnest_slab_mm`.
     """
 
     modality: str
@@ -106,6 +120,8 @@ class ModelSpec(Record, frozen=True):
     licence: str = "Not stated. Weights inherit the terms of the data that they were trained on."
     nnunet: NnunetRecipe | None = None
     pose: bool = False
+    thinnest_slice_mm: Millimetres | None = None
+    thinnest_slab_mm: Millimetres | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:

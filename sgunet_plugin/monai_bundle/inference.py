@@ -18,6 +18,7 @@ from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
 from sgunet_plugin.imaging.io import read_volume, volume_stem
 from sgunet_plugin.inference.channels import channel_files, first_channel_files
+from sgunet_plugin.inference.model import open_first_pass
 from sgunet_plugin.inference.segmenter import Segmenter
 from sgunet_plugin.monai_bundle.config import entry_point
 from sgunet_plugin.reports.outputs import Outputs
@@ -36,7 +37,9 @@ class BundleModel:
         self.trained, self.device = read_trained(model), checked_device(device)
         self.network = self.trained.build().to(self.device)
         self.spec = with_score_stride(self.trained.spec, self.network)
-        self.segmenter = Segmenter(self.spec, partial(self.logits, self.network), default_threads())
+        threads, embedded = default_threads(), self.trained.first_pass
+        first_pass = open_first_pass(embedded, self.spec, threads) if embedded else None
+        self.segmenter = Segmenter(self.spec, partial(self.logits, self.network), threads, None, first_pass)
 
     @torch.no_grad()
     def logits(self, network: nn.Module, tile: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from sgunet_plugin.inference.spec import METADATA_KEY
 from sgunet_plugin.monai_bundle.config import as_text, with_settings
 from sgunet_plugin.monai_bundle.template import TEMPLATE, default_config
 from sgunet_plugin.training.checkpoints import save_atomically
-from sgunet_plugin.training.network_files import TrainedNetwork
+from sgunet_plugin.training.network_files import FIRST_PASS_FILE, TrainedNetwork
 from sgunet_plugin.training.settings import Settings
 
 
@@ -32,6 +32,9 @@ def write_bundle(trained: TrainedNetwork, folder: Path, settings: Settings) -> N
             shutil.copyfile(TEMPLATE / name, partial)
     terms = f"The weights, in models/ and model.onnx, have these terms:\n\n{trained.spec.licence}\n\n"
     write_text(folder / "LICENSE", f"{terms}The other files have this licence:\n{(TEMPLATE / 'LICENSE').read_text()}")
+    if trained.first_pass:
+        with atomic_output(folder / "models" / FIRST_PASS_FILE) as partial:
+            partial.write_bytes(trained.first_pass)
     save_atomically(trained.weights, folder / "models" / "model.pt")
 
 

@@ -80,7 +80,7 @@ class CaseCache:
 
     def _preprocessed(self, case: Case, lessons: dict[int, int]) -> CachedCase:
         scans, mask = read_case(case)
-        image, placement = preprocess(scans, self._spec_for(scans) if case.extra else self.spec)
+        image, placement = preprocess(scans, self._extra_spec(case, scans) if case.extra else self.spec)
         classes = mask.voxels
         if self.teacher and lessons:
             table = np.zeros(max(self.teacher.spec.names) + 1, np.uint8)
@@ -93,14 +93,17 @@ class CaseCache:
         flags = np.isin(range(1, len(self.outputs) + 1), known)
         return CachedCase(image.astype(np.float16), label[None], landmarks, flags)
 
-    def _spec_for(self, scans: Sequence[Volume]) -> ModelSpec:
+    def _extra_spec(self, case: Case, scans: Sequence[Volume]) -> ModelSpec:
+        """If the model takes slices of several thicknesses, each extra case has one of them."""
+        spacing, random = self.spec.spacing, np.random.default_rng(list(case.name.encode(errors="replace")))
+        thinnest = random.uniform(self.spec.thinnest_slice_mm or spacing[0], spacing[0])
         channels = tuple(
             Channel(name=own.name, rule="hounsfield", window=EXTRA_CT_WINDOW)
             if own.rule == "percentile" and looks_like_hounsfield(sample_values(scan))
             else own
             for own, scan in zip(self.spec.channels, scans, strict=True)
         )
-        return msgspec.structs.replace(self.spec, modality="other", channels=channels)
+        return msgspec.structs.replace(self.spec, modality="other", channels=channels, thinnest_slice_mm=thinnest)
 
 
 def _key(case: Case) -> tuple[str, ...]:

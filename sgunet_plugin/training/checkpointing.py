@@ -49,6 +49,7 @@ class Checkpointer:
         state = {
             "format_version": FORMAT_VERSION,
             "trained": trained.description() | {"weights": trained.weights},
+            "first_pass": trained.first_pass,
             "settings": json.dumps(self.settings.chosen()),
             "data": _data_digest(self.facts),
             "optimizer": trainer.optimizer.state_dict(),

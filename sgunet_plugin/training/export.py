@@ -14,6 +14,7 @@ from sgunet_plugin.errors import InputError
 from sgunet_plugin.files import atomic_output
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.model_file import sealed
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, encode_spec
 
 OPSET = 17
@@ -51,7 +52,7 @@ def write_model(network: nn.Module, spec: ModelSpec, path: Path, extra_metadata:
     model = onnx.load_from_string(buffer.getvalue())
     onnx.helper.set_model_props(model, {METADATA_KEY: encode_spec(spec), **(extra_metadata or {})})
     with atomic_output(path) as partial:
-        partial.write_bytes(model.SerializeToString())
+        partial.write_bytes(sealed(model.SerializeToString()))
         tile = _noise(spec, tuple(np.minimum(tiling.size, np.multiply(tiling.divisor, (2, 3, 2)))))
         with torch.no_grad():
             expected = network(tile).numpy()

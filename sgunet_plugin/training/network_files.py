@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.model_file import first_pass_in, with_first_pass
 from sgunet_plugin.inference.shipped import model_path, named_path
 from sgunet_plugin.inference.spec import METADATA_KEY, ModelSpec, check_version, decode_spec, encode_spec
 from sgunet_plugin.nn.convert import count_parameters
@@ -28,6 +29,7 @@ FORMAT_1_NETWORKS = {
     "sgunet_plugin.nn.networks.PaperSGUNet": "paper",
     "sgunet_plugin.training.backbones.Backbone": "unet",
 }
+FIRST_PASS_FILE = "first_pass.onnx"
 WRAPPER_PREFIX = "network."
 
 
@@ -50,6 +52,8 @@ class TrainedNetwork:
     trained_on: Sequence[str] = ()
     #: Of all the runs that led to these weights.
     steps: int = 0
+    #: Its model file.
+    first_pass: bytes | None = None
 
     def description(self) -> dict[str, Any]:
         """All but the weights. The spec is one string, in which MONAI's parser finds nothing to run."""
@@ -59,7 +63,9 @@ class TrainedNetwork:
         return msgspec.to_builtins(_Origin(self.definition, self.spatial_dims, list(self.trained_on), self.steps))
 
     @classmethod
-    def from_description(cls, description: Mapping[str, Any], weights: dict[str, Tensor]) -> "TrainedNetwork":
+    def from_description(
+        cls, description: Mapping[str, Any], weights: dict[str, Tensor], first_pass: bytes | None
+    ) -> "TrainedNetwork":
         try:
             origin, spec = msgspec.convert(description, _Origin), msgspec.convert(description.get("spec"), str)
         except msgspec.ValidationError as error:
@@ -67,7 +73,9 @@ class TrainedNetwork:
         definition = dict(origin.definition)
         if target := definition.pop("_target_", None):
             definition = {"name": FORMAT_1_NETWORKS.get(str(target), target)} | definition
-        return cls(decode_spec(spec), definition, origin.spatial_dims, weights, origin.trained_on, origin.steps)
+        return cls(
+            decode_spec(spec), definition, origin.spatial_dims, weights, origin.trained_on, origin.steps, first_pass
+        )
 
     def build(self) -> nn.Module:
         with torch.device("meta"):  # takes no memory, however large a network the definition claims
@@ -81,7 +89,7 @@ class TrainedNetwork:
 
     def export(self, path: Path, network: nn.Module | None = None) -> None:
         network = network or self.build()
-        metadata = {DEFINITION_KEY: json.dumps(self._origin())}
+        metadata = {DEFINITION_KEY: json.dumps(self._origin())} | with_first_pass(self.first_pass)
         write_model(self.for_segmenting(network), with_score_stride(self.spec, network), path, metadata)
 
     def for_segmenting(self, network: nn.Module) -> VolumeNetwork:
@@ -116,13 +124,19 @@ def read_trained(source: str | Path) -> TrainedNetwork:
     with blaming(path):
         if isinstance(content, Mapping) and "trained" in content:
             check_version(content.get("format_version"))
-            return TrainedNetwork.from_description(content["trained"], content["trained"]["weights"])
+            return TrainedNetwork.from_description(
+                content["trained"], content["trained"]["weights"], content.get("first_pass")
+            )
         # Bare weights, as the model zoo wants them, are described by the bundle around them.
         config = path.resolve().parents[1] / "configs" / "metadata.json"
         if not config.is_file() or not isinstance(content, Mapping):
             raise InputError("it is neither a checkpoint.pt nor the models/model.pt of a bundle; give one of those")
+        beside = path.with_name(FIRST_PASS_FILE)
+        first_pass = beside.read_bytes() if beside.exists() else None
         try:
-            return TrainedNetwork.from_description(json.loads(config.read_bytes())[METADATA_KEY], dict(content))
+            return TrainedNetwork.from_description(
+                json.loads(config.read_bytes())[METADATA_KEY], dict(content), first_pass
+            )
         except (json.JSONDecodeError, KeyError, TypeError):
             raise InputError(f"{config} does not describe it; give the run's checkpoint.pt") from None
 
@@ -140,7 +154,9 @@ def _from_model_file(path: Path) -> TrainedNetwork:
         n.removeprefix(WRAPPER_PREFIX): torch.tensor(a) for n, a in arrays.items() if n.startswith(WRAPPER_PREFIX)
     }
     with blaming(path):
-        return TrainedNetwork.from_description(origin_of(opened) | {"spec": opened.metadata[METADATA_KEY]}, weights)
+        return TrainedNetwork.from_description(
+            origin_of(opened) | {"spec": opened.metadata[METADATA_KEY]}, weights, first_pass_in(opened.metadata)
+        )
 
 
 def origin_of(model: Model) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from ignite.distributed import get_rank
@@ -25,6 +26,7 @@ from sgunet_plugin.training.augmentation import usual_changes
 from sgunet_plugin.training.augmentation.change import output_of
 from sgunet_plugin.training.augmentation.cutting import Cutting
 from sgunet_plugin.training.batches import Batches
+from sgunet_plugin.training.calibration import calibrate
 from sgunet_plugin.training.case_cache import CaseCache
 from sgunet_plugin.training.checkpointing import Checkpointer
 from sgunet_plugin.training.loop import ShapeGuidedTrainer
@@ -86,6 +88,7 @@ class Run:
         self.definition = setup.define_network(settings, self.selection, self.plan, self.pretrained)
         self.network = setup.initial_network(self.definition, self.plan, self.pretrained).to(device)
         setup.describe(self.selection, self.plan, self.network)
+        self.first_pass = setup.first_pass_for(settings, self.plan, self.pretrained)
         self._warn_of_gaps(teacher)
         outputs = [*self.selection.labels.values(), *self.selection.auxiliary]
         self.cache = CaseCache(self.plan.spec, outputs, folder.cache, teacher)
@@ -120,7 +123,10 @@ class Run:
             rules = choose_rules(Model(folder.draft), validation)
         trained = self._export_draft(rules)
         if validation:
-            report_scores(Model(folder.draft), validation, list(trained.spec.names.values()), folder.path)
+            names = list(trained.spec.names.values())
+            fitted = calibrate(report_scores(Model(folder.draft), validation, names, folder.path))
+            quality = {name: {"quality": msgspec.to_builtins(fitted.get(name))} for name in names}
+            trained = self._export_draft({name: quality[name] | rules.get(name, {}) for name in names})
         plot_history(self.trainer.history, folder.path / "progress.png")
         publish(trained)
         self.checkpointer.save(self.trainer, trained)  # so that exporting the checkpoint includes the rules
@@ -134,7 +140,9 @@ class Run:
         seen |= set(self.pretrained.trained_on if self.pretrained else ())
         steps = self._earlier_steps + self.trainer.state.iteration
         spec = with_rules(self.plan.spec, self.settings.piece_rules or {})
-        return TrainedNetwork(spec, self.definition, self.plan.spatial_dims, weights, sorted(seen), steps)
+        return TrainedNetwork(
+            spec, self.definition, self.plan.spatial_dims, weights, sorted(seen), steps, self.first_pass
+        )
 
     @property
     def _earlier_steps(self) -> int:

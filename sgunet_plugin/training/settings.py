@@ -24,6 +24,8 @@ PATH_LISTS = ("dataset_dir", "extra_dataset_dir", "background", "unlabelled")
 MODELS = ("pretrained", "teacher", "first_pass")
 #: Where a run takes place, which says nothing about its result.
 PLACE = ("output_dir", "device", "workers")
+#: These shape the model file and not the weights, so a run may change them when it resumes.
+FINISHING = ("first_pass", "tile_step", "piece_rules", "licence")
 
 
 class Settings(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,6 +51,7 @@ class Settings(Record, frozen=True, kw_only=True, omit_defaults=True):
     teacher: str | None = None
 
     spacing: tuple[Positive, Positive, Positive] | None = None
+    thinnest_slice_mm: Positive | None = None
     window: tuple[float, float] | None = None
     patch_size: tuple[Count, Count, Count] | None = None
     patch: dict[str, float] = {}
@@ -102,7 +105,7 @@ class Settings(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     def differences(self, earlier: "Settings") -> list[str]:
         """The settings that keep a run from resuming. Data may have moved, and is compared by its content."""
-        names = (name for name in self.__struct_fields__ if name not in (*PLACE, *PATH_LISTS))
+        names = (name for name in self.__struct_fields__ if name not in (*PLACE, *PATH_LISTS, *FINISHING))
         return [name for name in names if getattr(self, name) != getattr(earlier, name)]
 
     def require(self, *names: str) -> None:

@@ -20,7 +20,9 @@ from sgunet_plugin.evaluation.report import build_report, format_table
 from sgunet_plugin.files import check_output, write_text
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.quality import gather_evidence
 from sgunet_plugin.inference.spec import Label, ModelSpec
+from sgunet_plugin.training.calibration import Observation
 from sgunet_plugin.training.network_files import origin_of
 
 logger = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
             mask = replace(model.segmenter, spec=spec).finish(margins.copy(), prepared).mask.voxels
             for output, (value, name) in enumerate(names.items(), 1):
                 if output in case.known:
-                    dice[name, share].append(_dice(mask == value, truth.voxels == output))
+                    dice[name, share].append(dice_of(mask == value, truth.voxels == output))
     chosen = dict.fromkeys(names.values(), CANDIDATE_SHARES[0])
     for (name, share), scores in dice.items():
         if scores and fmean(scores) > fmean(dice[name, chosen[name]]) + MIN_GAIN:
@@ -63,27 +65,37 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
     return {name: {"min_share": share} for name, share in chosen.items()}
 
 
-def _dice(predicted: np.ndarray, true: np.ndarray) -> float:
+def dice_of(predicted: np.ndarray, true: np.ndarray) -> float:
     total = np.count_nonzero(predicted) + np.count_nonzero(true)
     return 2 * np.count_nonzero(predicted & true) / total if total else 1.0
 
 
-def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path) -> None:
-    """Write what `sgunet evaluate --json` would print for the model's masks. `outputs` name the cases' classes."""
+def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path) -> list[Observation]:
+    """Write what `sgunet evaluate --json` would print for the model's masks, and return what calibrating needs.
+
+    `outputs` name the cases' classes.
+    """
     classes = {canonical_name(name): output for output, name in enumerate(outputs, 1)}
     names = {value: name for value, name in model.spec.names.items() if canonical_name(name) in classes}
     if not names:
         raise InputError(f"the model has none of the labels {', '.join(outputs)}; rename them with --labels NEW=OLD")
     pairs = {value: classes[canonical_name(name)] for value, name in names.items()}
-    scores = {}
+    scores, observations, segmenter = {}, [], model.segmenter
     for case in tqdm(cases, "Scoring", leave=False, disable=None):
         with blaming(f"case {case.name}"):
             scans, truth = read_case(case)
             known = {value: output for value, output in pairs.items() if output in case.known}
-            scores[case.name] = score_case(model.segmenter.run(scans).mask, truth, known)
+            image, prepared = segmenter.prepare(scans)
+            result = segmenter.finish(segmenter.predict(image), prepared)
+        scores[case.name] = score_case(result.mask, truth, known)
+        assert result.scores
+        for value, evidence in gather_evidence(result.scores, model.spec.labels, prepared.glance).items():
+            if (dice := scores[case.name].get(value, {}).get("dice")) is not None:
+                observations.append(Observation(case.name, names[value], evidence, dice))
     report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
     write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
     logger.info("Scores on the original grids:\n%s", format_table(report, names))
+    return observations
 
 
 def evaluate(model: str, selection: Selection, facts: Survey, folder: Path) -> None:

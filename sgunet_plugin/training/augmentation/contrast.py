@@ -10,8 +10,9 @@ LABELS = 256
 UNENHANCED_HU = (25, 55)
 #: Unlabelled voxels between these turn from enhanced tissue into bone, which contrast does not change.
 BONE_HU = (170.0, 260.0)
-#: A CT's tissues from air to bone, whose levels a painted contrast chooses anew: air, fat, fluid, muscle, gut, bone.
-TISSUE_HU = (-125, -85, 0, 50, 120, 230)
+#: A CT's tissues, whose levels a painted contrast chooses anew: air, fat, muscle at both its ends, gut and bone.
+TISSUE_HU = (-125, -90, 20, 60, 120, 230)
+FLUID_HU = (-12, 28)
 
 
 class ContrastPhase(Change, frozen=True):
@@ -107,15 +108,19 @@ class PaintedContrast(Change, frozen=True):
         levels = [
             patches.uniform(0, 0.03),
             patches.uniform(0.55, 1).lerp(patches.uniform(0.03, 0.25), suppressed),
-            patches.uniform(0.05, 1) + 0.15 * patches.blobs(20, 60),
-            patches.uniform(0.08, 0.45),
+            muscle := patches.uniform(0.08, 0.45),
+            muscle,
             patches.uniform(0.1, 0.8) + 0.15 * patches.blobs(20, 60),
             patches.uniform(0.03, 0.5),
         ]
         image = levels[0].expand_as(hounsfield)
         for low, high, level in zip(TISSUE_HU, TISSUE_HU[1:], levels[1:], strict=False):
             image = image.lerp(level, ((hounsfield - low) / (high - low)).clamp_(0, 1))
-        return image
+        # The edge between fat and muscle passes through fluid's values too, but is thin.
+        fluid = blur_in_plane(((hounsfield > FLUID_HU[0]) & (hounsfield < FLUID_HU[1])).float())
+        return image.lerp(
+            patches.uniform(0.05, 1).expand_as(image), blur_in_plane(fluid).sub_(0.5).mul_(4).clamp_(0, 1)
+        )
 
 
 def _share(table: Tensor, names: tuple[str, ...], patches: Patches, value: Tensor) -> None:

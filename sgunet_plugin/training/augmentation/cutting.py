@@ -23,6 +23,7 @@ OVERHANG = 0.15
 KNOTS = 6
 #: The sizes of a small child's body and of an adolescent's, as shares of an adult's.
 CHILD_SIZES = (0.42, 0.9)
+STRIP_MM = (42, 140)
 
 Amount = Annotated[float, Meta(ge=0)]
 
@@ -77,7 +78,7 @@ class Cutting(Record, frozen=True):
         high = np.clip(np.ceil(reached.max((0, 1))).astype(int) + 1, low + 1, shape[:0:-1])
         rows = np.arange(low[1], high[1])
         if random.random() < self.strip:
-            half = random.uniform(20, 70) / spacing[1]
+            half = random.uniform(*STRIP_MM) / 2 / spacing[1]
             rows = rows.clip(round(centre[1] - half), round(centre[1] + half)).clip(0, shape[1] - 1)
         image, label = (
             torch.from_numpy(np.asarray(array[..., low[0] : high[0]][:, slices[:, None], rows])).transpose(0, 1)
