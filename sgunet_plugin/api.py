@@ -1,13 +1,14 @@
 """The Python function."""
 
 import inspect
+import logging
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sgunet_plugin.inference.job import segment_scan
+from sgunet_plugin.inference.job import model_opener, segment_scan
 from sgunet_plugin.inference.scans import as_scan, is_simpleitk
 from sgunet_plugin.reports.outputs import Outputs
 
@@ -46,8 +47,11 @@ def segment(
     """
     mask, table, picture, maps = (None if p is None else Path(p) for p in (output, volumes, preview, probabilities))
     chosen = None if organs is None else organs.split(",") if isinstance(organs, str) else list(organs)
-    found = as_scan(scan, series)
     outputs = Outputs(mask, format, table, picture, chosen, names, split, maps, identifiers)
+    outputs.check()
+    found = as_scan(scan, series, model_opener(model, threads, device))
+    if found.why:
+        logging.getLogger("sgunet").info("%s: %s", found.origin, found.why)
     result = segment_scan(found, outputs, model, threads, device)
     simpleitk = bool(found.images) and is_simpleitk(found.images[0])
     result = replace(result, mask=result.label_map(nifti=not simpleitk))

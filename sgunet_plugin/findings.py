@@ -9,6 +9,8 @@ class Code(StrEnum):
     # About the scan, as it was read:
     SLICE_GAP = auto()
     SERIES_JOINED = auto()
+    SERIES_UNREAD = auto()
+    SERIES_PARTIAL = auto()
 
     # About a user's own mask:
     MASK_RESAMPLED = auto()

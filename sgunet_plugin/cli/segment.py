@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", type=Path, help="a NIfTI, NRRD or MetaImage scan; a DICOM folder, zip or file; a folder of those")
     add("-o", "--output", required=True, help="the mask, whose suffix picks the format (.dcm: SEG); a cohort's folder")
     add("--model", help="ct, mr, or a model.onnx or its folder; default: ct or mr, by Modality or else by values")
-    add("--series", metavar="N|all", help="a DICOM SeriesNumber; N.1, N.2 where one series holds several scans")
+    add("--series", metavar="N|all|PHASE", help="a SeriesNumber, or unenhanced, arterial or portal; default: the best")
     add("--format", choices=FORMATS, help="rtstruct, to write that in a .dcm; or the format of a cohort's masks")
     add("--volumes", type=Path, metavar="X.csv", help="also write each organ's status, size and intensity")
     add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")
@@ -53,7 +53,7 @@ def _is_folder(output: str) -> bool:
 @no_garbage_collection()
 def _run_one(options: argparse.Namespace) -> None:
     from sgunet_plugin.imaging.io import volume_stem, volume_suffix
-    from sgunet_plugin.inference.job import segment_scan
+    from sgunet_plugin.inference.job import model_opener, segment_scan
     from sgunet_plugin.inference.scans import find_scan
     from sgunet_plugin.reports.outputs import Outputs
 
@@ -69,7 +69,9 @@ def _run_one(options: argparse.Namespace) -> None:
         import_without("pydicom", "gdcm", "requests")
     elif "nii" in f"{suffix} {outputs.mask_format}" or outputs.need_voxels:
         import_without("nibabel", "pydicom")
-    scan = find_scan(options.input, options.series)
+    scan = find_scan(options.input, options.series, model_opener(options.model, options.threads, options.device))
+    if scan.why:
+        print(f"{scan.origin}: {scan.why}", file=sys.stderr)
     for finding in segment_scan(scan, outputs, options.model, options.threads, options.device).findings:
         print(f"warning: {scan.origin}: {finding.sentence}", file=sys.stderr)
 

@@ -1,9 +1,8 @@
 """One scan's whole job: read, segment, write. The command, the Python function, cohorts and Deploy all run this."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.modality import default_model
 from sgunet_plugin.inference.result import Result
-from sgunet_plugin.inference.scans import Scan, read_image
+from sgunet_plugin.inference.scans import ModelFor, Scan, read_image
 from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.reports.outputs import Outputs, load_writer
 from sgunet_plugin.threads import checked_threads
@@ -53,7 +52,7 @@ def segment_scan(
         )
 
 
-def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[Volume], "Model"], keep_scan: bool = False) -> Result:
+def run_job(scan: Scan, outputs: Outputs, get_model: ModelFor, keep_scan: bool = False) -> Result:
     """`get_model` is given the first channel, for `default_model` to choose by."""
     channels = [scan.read_first()]
     with blaming(scan.origin):
@@ -64,7 +63,7 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[Volume], "Model"]
         outputs.check([other for other in others if isinstance(other, Path)])
         channels += map(read_image, others)
     with blaming(scan.origin):
-        result = model.segmenter.run(_handed_over(channels), keep_scan or outputs.need_voxels)
+        result = scan.earlier_result() or model.segmenter.run(_handed_over(channels), keep_scan or outputs.need_voxels)
     if not outputs.probabilities:
         result = replace(result, scores=None)
     return outputs.write(scan.name, result)
@@ -73,6 +72,16 @@ def run_job(scan: Scan, outputs: Outputs, get_model: Callable[[Volume], "Model"]
 def _handed_over(channels: list[Volume]) -> list[Volume]:
     """Empty the caller's list, so that the scan, by far the largest thing in memory, can be freed."""
     return [channels.pop(0) for _ in range(len(channels))]
+
+
+def model_opener(model: "str | Path | Model | None", threads: int | None = None, device: str | None = None) -> ModelFor:
+    """Each model is opened when it is first needed, and once."""
+    if not isinstance(model, str | Path | None):
+        return lambda _: model
+    if model:
+        model_path(model)  # a missing model is no fault of a scan's
+    opened = cache(partial(open_model, threads=checked_threads(threads), device=device or "cpu"))
+    return lambda first: opened(model or default_model(first))
 
 
 def open_model(model: str | Path, threads: int, device: str) -> "Model":

@@ -41,7 +41,9 @@ class Model:
 
     def run(self, scan: Any, *, series: int | str | None = None) -> Result:
         """Segment a path, a nibabel or SimpleITK image, a `Volume`, or a list of those with one for each channel."""
-        found = as_scan(scan, series)
+        found = as_scan(scan, series, lambda _: self)
+        if result := found.earlier_result():
+            return result
         channels = [found.read_first(), *map(read_image, found.other_channels(len(self.spec.channels)))]
         with blaming(found.origin):
             return self.segmenter.run(channels)

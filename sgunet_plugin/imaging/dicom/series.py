@@ -104,8 +104,12 @@ def choose_series(series: Sequence[Series], choice: str | None) -> list[Series]:
         cause = f"it holds {len(usual)} usable series"
     else:
         cause = f"several scans are series {choice}" if f"{choice}.1" in numbers else f"it has no series {choice!r}"
-    listing = ", ".join(f"[{number}] {one.description}" for number, one in numbers.items())
-    raise InputError(f"{series[0].origin}: {cause}: {listing}; choose with --series N or --series all")
+    listed = listing({one: number for number, one in numbers.items()})
+    raise InputError(f"{series[0].origin}: {cause}: {listed}; choose with --series N or --series all")
+
+
+def listing(numbers: dict[Series, str]) -> str:
+    return ", ".join(f"[{number}] {one.description}" for one, number in numbers.items())
 
 
 @quiet_pydicom()
