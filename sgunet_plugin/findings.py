@@ -14,6 +14,7 @@ class Code(StrEnum):
 
     # About a user's own mask:
     MASK_RESAMPLED = auto()
+    MASK_RENUMBERED = auto()
 
     # About what the model found:
     NOTHING_FOUND = auto()

@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 from voxel_orders import ORDERS, reordered
 
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
+from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.volume import Grid, Volume
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.reports.measurements import measure_organs
@@ -106,6 +107,13 @@ def test_a_removed_organ_is_absent_and_one_beyond_the_scan_is_outside(order):
     top = statuses(slice(19, None), order=order)
     assert top["liver"][0] == "cut_off"
     assert top["left_kidney"] == top["right_kidney"] == top["gallbladder"] == ("outside", None)
+
+
+def test_an_organ_beyond_a_scan_with_reversed_slices_is_not_absent():
+    labels = MASK.voxels[:18:-1]
+    labels = np.concatenate([np.zeros((20, *labels.shape[1:]), np.uint8), labels])
+    mask = Volume(labels, phantom_grid(labels.shape), names=MASK.names).noting(Finding(Code.WRONG_ORIENTATION, ""))
+    assert [organ.status for organ in measure_organs(mask, mask)] == ["cut_off", "outside", "outside", "cut_off"]
 
 
 def test_a_scan_with_no_organ_gives_no_volumes():

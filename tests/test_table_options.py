@@ -73,6 +73,22 @@ def test_a_cropped_mask_with_placeholder_names_is_the_same_mask(order):
     assert result.mask.names == MASK.names | {2: "Kidney_R"}
 
 
+def test_labels_that_an_editor_closed_up_get_their_numbers_back_but_a_deliberate_swap_stays():
+    def relabelled(*numbers):
+        return replace(MASK, voxels=np.array([0, *numbers], np.uint8)[MASK.voxels], names={})
+
+    def edited(before, after):
+        return edited_result(SCAN, after, MASK.names, earlier=measure_organs(SCAN, before))
+
+    result = edited(relabelled(1, 0, 3, 4), relabelled(1, 0, 2, 3))
+    assert np.array_equal(result.mask.voxels, relabelled(1, 0, 3, 4).voxels)
+    assert [finding.code for finding in result.findings] == ["mask_renumbered"]
+    for before, after in [((1, 2, 3, 4), (1, 3, 2, 4)), ((1, 0, 3, 4), (1, 2, 3, 4)), ((1, 0, 3, 4), (1, 0, 2, 4))]:
+        assert np.array_equal(edited(relabelled(*before), relabelled(*after)).mask.voxels, relabelled(*after).voxels)
+    with pytest.raises(InputError, match="renumbered"):
+        edited(MASK, relabelled(1, 0, 2, 3))
+
+
 def test_a_mask_on_another_grid_is_resampled_with_a_finding():
     result = edited_result(SCAN, make_phantom(grid=phantom_grid((50, 80, 90), (3, 2.9, 3.1)))[1])
     assert {organ.organ: organ.volume_ml for organ in result.organs} == pytest.approx(VOLUMES, rel=0.05)

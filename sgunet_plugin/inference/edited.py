@@ -1,7 +1,8 @@
 """A `Result` from a scan and a user's own mask."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.resampling import bounding_box
 from sgunet_plugin.imaging.volume import SAME_GRID_VOXELS, Grid, Volume
 from sgunet_plugin.inference.result import ModelIdentity, Result
+from sgunet_plugin.reports.measurements import OrganMeasurement
+from sgunet_plugin.reports.regions import label_regions
 
 #: What editors call a label whose name they do not know.
 PLACEHOLDER = re.compile(r"(?i)(segment|label)?[ _]?\d*")
@@ -23,20 +26,48 @@ RESAMPLED = Finding(
     Code.MASK_RESAMPLED,
     "the mask is not on the scan's voxels, so it was resampled onto them; check that it belongs to this scan",
 )
+RENUMBERED = Finding(
+    Code.MASK_RENUMBERED, "an editor has renumbered the mask's labels; they were measured under their former numbers"
+)
 
 
 def edited_result(
-    scan: Volume, mask: Volume, names: Mapping[int, str] | None = None, model: ModelIdentity | None = None
+    scan: Volume,
+    mask: Volume,
+    names: Mapping[int, str] | None = None,
+    model: ModelIdentity | None = None,
+    earlier: Iterable[OrganMeasurement] = (),
 ) -> Result:
-    """`mask` may have any voxel order or grid. `names` stand in for any that it has lost."""
+    """`mask` may have any voxel order or grid. `names` stand in for any that it has lost.
+
+    `earlier` are its organs before it was edited, which show whether an editor has renumbered them.
+    """
     if not mask.names and np.count_nonzero(np.bincount(mask.voxels[::2, ::4, ::4].ravel())) > MAX_UNNAMED_LABELS:
         raise InputError(f"it holds over {MAX_UNNAMED_LABELS} values, as a scan does; give a label map")
     labels, findings = _on_scan(mask, scan.grid)
     own = {label: name for label, name in mask.names.items() if label and not PLACEHOLDER.fullmatch(name)}
+    before = {organ.label: organ.volume_ml for organ in earlier if organ.volume_ml}
+    if before and not own and (numbers := _former_numbers(labels, scan.grid, before)):
+        labels, findings = np.array([0, *numbers], np.min_scalar_type(numbers[-1]))[labels], [*findings, RENUMBERED]
     taken = set(map(canonical_name, own.values()))
     lost = {label: name for label, name in (names or {}).items() if canonical_name(name) not in taken}
     placed = scan.with_labels(labels, dict(sorted((lost | own).items())))
     return Result(placed.noting(*mask.findings, *findings), scan, model, edited=True)
+
+
+def _former_numbers(labels: np.ndarray, grid: Grid, before: Mapping[int, float]) -> list[int] | None:
+    """3D Slicer exports its segments as 1, 2, 3 and so on, so each organ after a missing one takes a lower number.
+
+    That shows in the organs that were not edited, which keep their volumes exactly.
+    """
+    now = {label: region.run_ml.sum() for label, region in label_regions(labels, grid).items()}
+    same = {label: [old for old, ml in before.items() if math.isclose(ml, now[label], rel_tol=1e-6)] for label in now}
+    moves = [olds[0] - label for label, olds in same.items() if olds and label not in olds]
+    if not moves or min(moves) < 0 or max(now) != len(now):
+        return None
+    if len(now) != len(before):
+        raise InputError("an editor has renumbered its labels and dropped their names; save it with its own numbers")
+    return sorted(before)
 
 
 def _on_scan(mask: Volume, grid: Grid) -> tuple[np.ndarray, list[Finding]]:

@@ -33,9 +33,10 @@ DOUBT_MM = 45
 CUT_MM = 3
 
 
-def places_in_view(found: Mapping[str, Region], grid: Grid) -> set[str]:
+def places_in_view(found: Mapping[str, Region], grid: Grid, upside_down: bool = False) -> set[str]:
     """The organs of `PLACES` that would have shown. With no organ to go by, there are none."""
-    landmarks = [_origins(PLACES[name], region) for name, region in found.items() if name in PLACES.keys() - TUBES]
+    places = {name: (x, y, (-z[1], -z[0])) for name, (x, y, z) in PLACES.items()} if upside_down else PLACES
+    landmarks = [_origins(places[name], region) for name, region in found.items() if name in PLACES.keys() - TUBES]
     if not landmarks:
         return set()
     origin = []
@@ -43,7 +44,7 @@ def places_in_view(found: Mapping[str, Region], grid: Grid) -> set[str]:
         estimates = [estimate for landmark in landmarks for estimate in landmark[axis]]
         origin.append(median([at for at, is_cut in estimates if not is_cut] or [at for at, _ in estimates]))
     to_index, in_view = np.linalg.inv(grid.affine), set()
-    for name, place in PLACES.items():
+    for name, place in places.items():
         margins = np.diag(np.maximum(0, DOUBT_MM - np.ptp(place, axis=1) / 2))
         points = origin + np.mean(place, axis=1) + np.concatenate([margins, -margins])
         indices = points @ to_index[:3, :3].T + to_index[:3, 3]

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sgunet_plugin.findings import Code
 from sgunet_plugin.imaging.geometry import on_grid
 from sgunet_plugin.imaging.organs import canonical_name
-from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.reports.anatomy import PLACES, places_in_view
 from sgunet_plugin.reports.diameter import largest_diameter
 from sgunet_plugin.reports.intensities import core_intensity, summary
@@ -68,10 +69,11 @@ def measure_result(result: "Result") -> list[OrganMeasurement]:
 
 def measure_organs(scan: Volume, mask: Volume) -> list[OrganMeasurement]:
     """One measurement for each label that is named or present."""
-    labels = on_grid(mask, scan.grid).voxels
+    mask = on_grid(mask, scan.grid)
+    labels = mask.voxels
     regions = label_regions(labels, scan.grid)
     names = {label: mask.names.get(label, f"label_{label}") for label in sorted({*mask.names, *regions} - {0})}
-    outside = _outside({label: canonical_name(name) for label, name in names.items()}, regions, scan.grid)
+    outside = _outside({label: canonical_name(name) for label, name in names.items()}, regions, mask)
     organs = []
     for label, name in names.items():
         if label in regions:
@@ -83,11 +85,14 @@ def measure_organs(scan: Volume, mask: Volume) -> list[OrganMeasurement]:
     return organs
 
 
-def _outside(names: Mapping[int, str], regions: Mapping[int, Region], grid: Grid) -> set[int]:
+def _outside(names: Mapping[int, str], regions: Mapping[int, Region], mask: Volume) -> set[int]:
     """A label with no known place, such as a tumour, is outside only if the scan shows none of the mask's organs."""
     if not (missing := names.keys() - regions.keys()):
         return set()
-    in_view = places_in_view({names[label]: region for label, region in regions.items()}, grid)
+    found = {names[label]: region for label, region in regions.items()}
+    in_view = places_in_view(found, mask.grid)
+    if any(finding.code == Code.WRONG_ORIENTATION for finding in mask.findings):
+        in_view &= places_in_view(found, mask.grid, upside_down=True)
     if not regions and PLACES.keys() & names.values():
         return missing
     return {label for label in missing if names[label] in PLACES.keys() - in_view}
