@@ -149,6 +149,8 @@ def test_organs_have_their_code_side_and_colour(tmp_path):
 
 def test_codes_are_the_standards_own_and_unknown_names_claim_nothing():
     known = organs._ORGANS | organs._PAIRED_ORGANS | organs._ABNORMALITIES | organs._LATERALITIES
+    # DICOM's subset of SNOMED CT lacks the two veins together, so that code is TotalSegmentator's for them.
+    assert known.pop("portal_and_splenic_vein").value == "110765007"
     for code in [*known.values(), organs.TISSUE, organs.ANATOMICAL_STRUCTURE, organs.ABNORMAL_STRUCTURE]:
         assert getattr(codes.SCT, code.meaning.title().replace(" ", "")).value == code.value
     assert [code.meaning for code in organs.coding("Adrenal (L)")[1:]] == ["Adrenal gland", "Left"]
