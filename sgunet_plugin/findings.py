@@ -15,6 +15,11 @@ class Code(StrEnum):
     # About a user's own mask:
     MASK_RESAMPLED = auto()
     MASK_RENUMBERED = auto()
+    MASK_CUT = auto()
+    MASK_THRESHOLDED = auto()
+    OTHER_SERIES = auto()
+    SLICES_SKIPPED = auto()
+    OVERLAP = auto()
 
     # About what the model found:
     NOTHING_FOUND = auto()

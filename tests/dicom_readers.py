@@ -35,6 +35,11 @@ def read_rtstruct(path, grid):
     return labels
 
 
+def area(polygon):
+    (y, x), (next_y, next_x) = polygon.T, np.roll(polygon, 1, axis=0).T
+    return abs(x @ next_y - y @ next_x) / 2
+
+
 def locate(points, grid):
     """The one slice of `grid` in which these LPS points lie, and their (row, column) in it."""
     indices = apply_affine(np.linalg.inv(LPS_TO_RAS @ grid.affine), points)

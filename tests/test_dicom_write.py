@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from dicom_files import make_enhanced, make_slices, oriented_grid, save
-from dicom_readers import locate, read_rtstruct, read_seg
+from dicom_readers import area, locate, read_rtstruct, read_seg
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from nibabel.affines import from_matvec
 from pydicom import dcmread
 from pydicom.sr.codedict import codes
 from skimage.draw import polygon2mask
@@ -25,13 +26,15 @@ from sgunet_plugin.datasets.phantoms import NAMES, make_phantom, phantom_grid
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging import organs
-from sgunet_plugin.imaging.dicom.contours import outlines
+from sgunet_plugin.imaging.dicom.contours import enclosed, outlines
 from sgunet_plugin.imaging.dicom.derived import check_references
 from sgunet_plugin.imaging.dicom.read import read_series
 from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
 from sgunet_plugin.imaging.dicom.seg import write_seg
 from sgunet_plugin.imaging.dicom.series import find_series
 from sgunet_plugin.imaging.io import read_mask
+from sgunet_plugin.imaging.volume import Grid, Volume
+from sgunet_plugin.inference.result import ModelIdentity, Result
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pydicom")
 GRID = phantom_grid((9, 31, 37), (14.0, 7.0, 8.2))
@@ -90,10 +93,61 @@ def test_itk_and_highdicom_read_the_same_voxels(tmp_path):
 
 
 @given(st.integers(0, 10**6), st.floats(0.1, 0.95), arrays(bool, (4, 5)))
-def test_outlines_hold_exactly_the_pixels(seed, density, pattern):
+def test_outlines_hold_exactly_the_pixels_and_have_their_area(seed, density, pattern):
     for inside in (np.random.default_rng(seed).random((19, 23)) < density, np.pad(pattern, 1, constant_values=True)):
-        covered = sum(polygon2mask(inside.shape, polygon).astype(int) for polygon in outlines(inside))
-        np.testing.assert_array_equal(covered, inside)
+        polygons = outlines(np.stack([~inside, inside]))[1]
+        for fill in (polygon2mask, enclosed):
+            np.testing.assert_array_equal(sum(fill(inside.shape, polygon).astype(int) for polygon in polygons), inside)
+        assert sum(map(area, polygons)) == pytest.approx(inside.sum(), rel=1e-3)
+
+
+@pytest.mark.parametrize("radius", [2.5, 6, 40])
+def test_the_outline_of_a_disc_is_round(radius):
+    _, rows, columns = np.mgrid[:1, :90, :90]
+    (polygon,) = outlines(np.hypot(rows - 44.3, columns - 45.1) < radius)[0]
+    perimeter = np.linalg.norm(polygon - np.roll(polygon, 1, axis=0), axis=1).sum()
+    assert perimeter**2 / (4 * np.pi * area(polygon)) < 1.025, "a staircase with cut corners has 1.1"
+    assert abs(np.linalg.norm(polygon - (44.3, 45.1), axis=1) - radius).max() < 0.35
+
+
+@pytest.mark.parametrize(("write", "read"), FORMATS)
+def test_a_mask_in_another_voxel_order_is_not_flipped(tmp_path, write, read):
+    mask = true_mask(tmp_path)
+    flipped = Volume(
+        mask.voxels[::-1, ::-1], Grid(GRID.shape, GRID.affine @ from_matvec(np.diag([-1, -1, 1]), [8, 30, 0]))
+    )
+    assert not write(replace(flipped, header=mask.header), tmp_path / "header.dcm")
+    assert not write(flipped, tmp_path / "scan.dcm", scan=read_series(*find_series(tmp_path)))
+    for name in ("header.dcm", "scan.dcm"):
+        np.testing.assert_array_equal(read(tmp_path / name, GRID), mask.voxels)
+
+
+def test_a_seg_of_a_tilted_scan_says_so_itself(tmp_path):
+    (finding,) = write_seg(true_mask(tmp_path, GRIDS["tilted"]), tmp_path / "seg.dcm")
+    assert finding.code == Code.IRREGULAR_SEG
+    assert dcmread(tmp_path / "seg.dcm").ImageComments.startswith("Findings: irregular_seg")
+
+
+def test_each_object_says_what_it_is_and_has_the_same_uids_only_for_the_same_work(tmp_path):
+    masks = [true_mask(tmp_path / str(number), SeriesNumber=number) for number in (4, 301)]
+    first, second = (Result(mask, model=ModelIdentity("ct", "0123456789abcdef", "CT")) for mask in masks)
+
+    def written(write, result, seed="seed"):
+        write(result, tmp_path / "out.dcm", uid_seed=seed)
+        return dcmread(tmp_path / "out.dcm")
+
+    objects = [written(write, result) for write in (write_seg, write_rtstruct) for result in (first, second)]
+    assert [one.SeriesNumber for one in objects] == [904001, 1201001, 904002, 1201002]
+    assert objects[0].SeriesDescription == "SGU-Net research organs of #4"
+    assert all("ct 0123456789ab" in one.SoftwareVersions for one in objects)
+    assert "research only" in objects[0].ImageComments and "research only" in objects[2].StructureSetDescription
+    objects += [written(write_seg, first, seed) for seed in ("other", None, None)]
+    objects += [
+        written(write_seg, replace(first, model=ModelIdentity("ct", "f" * 16, "CT"))),
+        written(write_seg, first),
+    ]
+    uids = [value for one in objects for value in (one.SeriesInstanceUID, one.SOPInstanceUID)]
+    assert uids[:2] == uids[-2:] and len(set(uids)) == len(uids) - 2
 
 
 @pytest.mark.parametrize("enhanced", [False, True])

@@ -15,6 +15,8 @@ MAX_VOXELS = 1_500_000_000
 SAME_GRID_VOXELS = 0.05
 #: Axes that span less than this share of a right-angled box are too close to parallel to be real.
 MIN_AXIS_INDEPENDENCE = 0.2
+#: The keys of a mask's notes.
+MODEL_NOTE, FINDINGS_NOTE = "sgunet_model", "sgunet_findings"
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: Multiplying an affine by this, on the right, turns (column, row, slice) indices into ours, and back.

@@ -43,6 +43,8 @@ class Result:
 
     mask: Volume = field(repr=False)
     scan: Volume | None = field(default=None, repr=False)
+    #: Where a user's structures overlap, `mask` shows only the smallest. Each is whole in one of these.
+    layers: Sequence[Volume] = field(default=(), repr=False, kw_only=True)
     model: ModelIdentity | None = None
     scores: "Scores | None" = field(default=None, repr=False)
     quality: Mapping[int, float] = field(default_factory=dict)

@@ -10,7 +10,6 @@ from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output, check_writable
 from sgunet_plugin.findings import Finding
 from sgunet_plugin.guard import guarded_output
-from sgunet_plugin.imaging.dicom.regular import seg_findings
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.organs import labels_of, name_in
 from sgunet_plugin.imaging.volume import Volume
@@ -145,8 +144,7 @@ class Outputs:
         if self.mask_format == "seg":
             from sgunet_plugin.imaging.dicom.seg import write_seg
 
-            result = result.noting(*seg_findings(result.mask.grid))
-            write_seg(result, path)
+            result = result.noting(*write_seg(result, path))
         elif self.mask_format == "rtstruct":
             from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
 

@@ -1,9 +1,12 @@
-"""What SEG and RTSTRUCT share: their labels, their patient and study, and their references to the scan."""
+"""What the objects that we write share: labels, patient, study and series, and references to the scan."""
 
 import re
+import uuid
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
+from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,17 +21,23 @@ from sgunet_plugin.findings import Code as FindingCode
 from sgunet_plugin.findings import codes, sentences
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.read import DicomHeader
+from sgunet_plugin.imaging.dicom.stacks import grid_of
 from sgunet_plugin.imaging.organs import Code
-from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.imaging.placing import placed
+from sgunet_plugin.imaging.volume import MODEL_NOTE, Volume
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
 
 PRODUCT = "SGU-Net"
-SERIES_NUMBER = 900
+RESEARCH_ONLY = "For research only, not for diagnosis or treatment"
+#: What is added to this tells the source series, the scan within it, and the `Kind`.
+FIRST_SERIES_NUMBER = 900_000
 MAX_LABEL_BYTES = 64
+#: A SEG must renumber the labels, so each segment's description holds its value after these words.
+LABEL_VALUE = "Label value "
 ABOUT_THE_MODEL = (FindingCode.NOTHING_FOUND, FindingCode.LOW_QUALITY)
-COMMENTS = ("ImageComments", "StructureSetDescription")
+OWN_TEXTS = ("ImageComments", "StructureSetDescription", "SoftwareVersions")
 #: Copied from the scan, or else written empty, as the standard asks.
 REQUIRED = (
     "PatientName",
@@ -54,6 +63,15 @@ OPTIONAL = (
     "StudyDescription",
 )
 ENUMERATED = {"PatientSex": ["M", "F", "O"], "PatientIdentityRemoved": ["YES", "NO"]}
+
+
+class Kind(IntEnum):
+    """What an object holds. Its series is described by the name, and its SeriesNumber ends in the number."""
+
+    ORGANS = 1
+    CONTOURS = 2
+    REPORT = 3
+    PREVIEW = 4
 
 
 def check_references(scan: Volume, rtstruct: bool = False) -> None:
@@ -83,10 +101,47 @@ def mask_of(result: "Result | Volume") -> Volume:
     return result if isinstance(result, Volume) else result.mask
 
 
+def on_its_scan(result: "Result | Volume", scan: Volume | None, rtstruct: bool = False) -> "Result | Volume":
+    """With the mask on the slices of `scan`, or else of the scan whose header it has, whatever its own grid."""
+    mask = mask_of(result)
+    check_references(scan := scan or mask, rtstruct)
+    scan = replace(scan, grid=grid_of(scan.header.slices))
+    if isinstance(result, Volume):
+        return placed(mask, scan)
+    return replace(result, mask=placed(mask, scan), layers=[placed(layer, scan) for layer in result.layers])
+
+
+def layers_of(result: "Result | Volume") -> list[Volume]:
+    return list(getattr(result, "layers", ())) or [mask_of(result)]
+
+
+def model_of(result: "Result | Volume") -> str:
+    """The model's name and digest, which a mask that was read from one of our files has in its notes."""
+    return _cut(
+        _plain(str(getattr(result, "model", None) or mask_of(result).notes.get(MODEL_NOTE, ""))), MAX_LABEL_BYTES
+    )
+
+
+def algorithm_type(result: "Result | Volume") -> str:
+    """A person may have had a hand in any mask that does not come straight from a model."""
+    return "SEMIAUTOMATIC" if isinstance(result, Volume) or result.edited else "AUTOMATIC"
+
+
+def source_of(result: "Result | Volume") -> str:
+    """The scan's SeriesNumber, as `--series` takes it."""
+    header: DicomHeader = mask_of(result).header
+    return f"{header.number}.{header.place}" if header.place else str(header.number)
+
+
 def comments(result: "Result | Volume", most_bytes: int) -> str:
     """The findings' codes come first, so that a script finds them and a limit never cuts them."""
-    findings, model = result.findings, None if isinstance(result, Volume) else result.model
-    lines = {"Findings": codes(findings), "Model": str(model or ""), "Warnings": sentences(findings)}
+    lines = {
+        "Findings": codes(result.findings),
+        "Model": model_of(result),
+        "Source": f"series {source_of(result)}",
+        "Use": RESEARCH_ONLY,
+        "Warnings": sentences(result.findings),
+    }
     return _cut("\r\n".join(f"{key}: {_plain(text)}" for key, text in lines.items() if text), most_bytes)
 
 
@@ -96,15 +151,6 @@ def _plain(text: str) -> str:
 
 def _cut(text: str, most_bytes: int) -> str:
     return text.encode()[:most_bytes].decode(errors="ignore").strip()
-
-
-def slices_of(mask: Volume, rtstruct: bool = False) -> list[Slice]:
-    """The source slice under each slice of the mask."""
-    check_references(mask, rtstruct)
-    slices = mask.header.slices
-    if mask.voxels.shape != (len(slices), *slices[0].shape):
-        raise ValueError("the mask is not on the grid of the scan whose header it has")
-    return slices
 
 
 def labels_by_slice(mask: Volume) -> list[list[int]]:
@@ -137,27 +183,33 @@ def reference(image: Slice, with_frame: bool = True) -> Dataset:
     return item(ReferencedSOPClassUID=image.key.sop_class, ReferencedSOPInstanceUID=image.sop_uid, **frame)
 
 
-def new_instance(mask: Volume) -> Dataset:
-    """The first instance of a new series in the scan's study. Its description, which a PACS lists, flags findings."""
-    header: DicomHeader = mask.header
-    key, now = header.slices[0].key, datetime.now()
-    unsure = any(finding.code in ABOUT_THE_MODEL for finding in mask.findings)
-    remark = ": model unsure, check it" if unsure else ": has warnings, check it" if mask.findings else ""
+def new_instance(result: "Result | Volume", kind: Kind, uid_seed: str | None = None) -> Dataset:
+    """The first instance of a new series in the scan's study. Its description, which a PACS lists, flags findings.
+
+    Its UIDs are random, or else always the same for one `uid_seed`, kind, model, release and set of source images.
+    """
+    header: DicomHeader = mask_of(result).header
+    key, now, model = header.slices[0].key, datetime.now(), model_of(result)
+    unsure = any(finding.code in ABOUT_THE_MODEL for finding in result.findings)
+    remark = ": model unsure, check it" if unsure else ": has warnings, check it" if result.findings else ""
+    title = f"{PRODUCT} research {kind.name.lower()} of #{source_of(result)}"
+    seed = uuid.uuid4().hex if uid_seed is None else uid_seed
+    work = [seed, kind.name, model, __version__, key.series_uid, *((s.sop_uid, s.frame) for s in header.slices)]
     dataset = item(
         **dict.fromkeys(REQUIRED),
-        SeriesInstanceUID=uid.generate_uid(None),
-        SeriesNumber=SERIES_NUMBER,
-        SeriesDescription=f"{PRODUCT} segmentation" + remark,
+        SeriesInstanceUID=_uid_of("series", *work),
+        SeriesNumber=FIRST_SERIES_NUMBER + 1000 * (header.number % 10**6) + 10 * (header.place % 100) + kind,
+        SeriesDescription=title[: MAX_LABEL_BYTES - len(remark)] + remark,
         SeriesDate=f"{now:%Y%m%d}",
         SeriesTime=f"{now:%H%M%S}",
-        SOPInstanceUID=uid.generate_uid(None),
+        SOPInstanceUID=_uid_of("instance", *work),
         InstanceNumber=1,
         # Positions need a frame of reference; where the scan has lost its own, its series stands for one.
         FrameOfReferenceUID=key.frame_of_reference or uid.generate_uid(entropy_srcs=[key.series_uid]),
         Manufacturer=PRODUCT,
         ManufacturerModelName="sgunet",
         DeviceSerialNumber="1",
-        SoftwareVersions=__version__,
+        SoftwareVersions=[__version__, model] if model else __version__,
     )
     for keyword in REQUIRED + OPTIONAL:
         with suppress(Exception):  # an invalid value, such as a weight of "unknown" or an age of "45", is left out
@@ -166,6 +218,10 @@ def new_instance(mask: Volume) -> Dataset:
                 # A name as read remembers the scan's character set.
                 setattr(dataset, keyword, str(value) if isinstance(value, PersonName) else deepcopy(value))
     return dataset
+
+
+def _uid_of(*parts: object) -> str:
+    return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(parts)).int}"
 
 
 def _check_value(element: DataElement) -> None:
@@ -178,7 +234,7 @@ def _check_value(element: DataElement) -> None:
 
 def save(dataset: Dataset, path: Path, transfer_syntax: uid.UID, names: dict[int, str]) -> None:
     """Write in Latin-1, which older planning systems expect, unless some text needs UTF-8."""
-    copied = (dataset[keyword] for keyword in REQUIRED + OPTIONAL + COMMENTS if keyword in dataset)
+    copied = (dataset[keyword] for keyword in REQUIRED + OPTIONAL + OWN_TEXTS if keyword in dataset)
     texts = [*names.values(), *(str(element.value) for element in copied if element.VR in CUSTOMIZABLE_CHARSET_VR)]
     dataset.SpecificCharacterSet = "ISO_IR 100" if max("".join(texts)) <= "\xff" else "ISO_IR 192"
     dataset.file_meta = FileMetaDataset(item(TransferSyntaxUID=transfer_syntax))

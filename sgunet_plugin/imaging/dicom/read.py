@@ -28,12 +28,14 @@ JOINED = Finding(
 class DicomHeader:
     """What a SEG or RTSTRUCT must refer to: the first slice's elements, without pixels, and every slice in order.
 
-    `warning` is one line for the user if slices seem to be missing.
+    `warning` is one line for the user if slices seem to be missing. `number` and `place` are the `Series`'s.
     """
 
     dataset: Dataset = field(repr=False)
     slices: Stack = field(repr=False)
     warning: str | None
+    number: int = 0
+    place: int = 0
 
 
 @quiet_pydicom()
@@ -54,7 +56,7 @@ def read_series(series: Series) -> Volume:
         slope, intercept = _as_positive(voxels, slope, intercept)
     findings = [Finding(Code.SLICE_GAP, gap)] if gap else []
     findings += [JOINED] if len({image.key for image in slices}) > 1 else []
-    header_for_writers = DicomHeader(dataset, slices, gap)
+    header_for_writers = DicomHeader(dataset, slices, gap, series.number, series.place)
     return Volume(voxels, grid, slope, intercept, header_for_writers, series.modality or None, findings=findings)
 
 

@@ -1,6 +1,7 @@
 """Writing a mask as an RT Structure Set."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +11,13 @@ from pydicom.charset import default_encoding
 from pydicom.dataelem import RawDataElement
 from pydicom.tag import Tag
 
+from sgunet_plugin.findings import Finding
 from sgunet_plugin.imaging.dicom import derived
 from sgunet_plugin.imaging.dicom.contours import outlines
 from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
+from sgunet_plugin.imaging.geometry import label_boxes
 from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
@@ -28,17 +31,25 @@ CONTOUR_DATA = Tag("ContourData")
 
 
 @quiet_pydicom()
-def write_rtstruct(result: "Result | Volume", path: Path) -> None:
-    """Each ROI's number is its label value. Absent organs are left out, unless all are: a set needs an ROI."""
+def write_rtstruct(
+    result: "Result | Volume", path: Path, scan: Volume | None = None, uid_seed: str | None = None
+) -> Sequence[Finding]:
+    """Each ROI's number is its label value. Absent organs are left out, unless all are: a set needs an ROI.
+
+    The mask is put on the slices of `scan`, or of the scan that it came from. Returns the findings in the file.
+    """
+    result = derived.on_its_scan(result, scan, rtstruct=True)
     mask = derived.mask_of(result)
-    slices = derived.slices_of(mask, rtstruct=True)
+    slices = mask.header.slices
     contours: dict[int, list[Dataset]] = defaultdict(list)
-    for image, plane, values in zip(slices, mask.voxels, derived.labels_by_slice(mask), strict=True):
-        for value in values:
-            contours[value] += [_contour(image, polygon) for polygon in outlines(plane == value)]
+    for layer in derived.layers_of(result):
+        for value, box in label_boxes(layer.voxels).items():
+            for index, polygons in sorted(outlines(layer.voxels[box] == value).items()):
+                image = slices[box[0].start + index]
+                contours[value] += [_contour(image, polygon + (box[1].start, box[2].start)) for polygon in polygons]
     names = derived.label_names(mask, set(contours))
     names = {value: name for value, name in names.items() if value in contours} or names
-    dataset = derived.new_instance(mask)
+    dataset, algorithm = derived.new_instance(result, derived.Kind.CONTOURS, uid_seed), derived.algorithm_type(result)
     structure_set = item(
         SOPClassUID=uid.RTStructureSetStorage,
         Modality="RTSTRUCT",
@@ -49,13 +60,14 @@ def write_rtstruct(result: "Result | Volume", path: Path) -> None:
         StructureSetTime=dataset.SeriesTime,
         ApprovalStatus="UNAPPROVED",
         ReferencedFrameOfReferenceSequence=[_frame_of_reference(slices)],
-        StructureSetROISequence=[_roi(value, name, dataset.FrameOfReferenceUID) for value, name in names.items()],
+        StructureSetROISequence=[_roi(*label, dataset.FrameOfReferenceUID, algorithm) for label in names.items()],
         ROIContourSequence=[_roi_contours(value, name, contours[value]) for value, name in names.items()],
         RTROIObservationsSequence=[_observation(value, name) for value, name in names.items()],
     )
     dataset.update(structure_set)
     # With explicit value representations, a contour could not be longer than 64 kB.
     derived.save(dataset, path, uid.ImplicitVRLittleEndian, names)
+    return result.findings
 
 
 def _frame_of_reference(slices: list[Slice]) -> Dataset:
@@ -69,12 +81,12 @@ def _frame_of_reference(slices: list[Slice]) -> Dataset:
     return item(FrameOfReferenceUID=key.frame_of_reference, RTReferencedStudySequence=[study])
 
 
-def _roi(value: int, name: str, frame_of_reference: str) -> Dataset:
+def _roi(value: int, name: str, frame_of_reference: str, algorithm: str) -> Dataset:
     return item(
         ROINumber=value,
         ROIName=name,
         ReferencedFrameOfReferenceUID=frame_of_reference,
-        ROIGenerationAlgorithm="AUTOMATIC",
+        ROIGenerationAlgorithm=algorithm,
     )
 
 
@@ -86,7 +98,8 @@ def _roi_contours(value: int, name: str, contours: list[Dataset]) -> Dataset:
 
 
 def _contour(image: Slice, polygon: np.ndarray) -> Dataset:
-    steps = image.orientation.reshape(2, 3)[::-1] * image.spacing[:, None]
+    axes = image.orientation.reshape(2, 3)[::-1]
+    steps = axes * (image.spacing / np.linalg.norm(axes, axis=1))[:, None]
     points = image.position + polygon @ steps
     contour = item(
         ContourImageSequence=[reference(image)],
@@ -94,7 +107,7 @@ def _contour(image: Slice, polygon: np.ndarray) -> Dataset:
         NumberOfContourPoints=len(points),
     )
     # Given as numbers, each coordinate would become an object of pydicom's, at many times the cost.
-    text = "\\".join(map(str, points.round(4).ravel().tolist())).encode()
+    text = "\\".join(map(str, points.round(3).ravel().tolist())).encode()
     text += b" " * (len(text) % 2)
     contour[CONTOUR_DATA] = RawDataElement(CONTOUR_DATA, "DS", len(text), text, 0, True, True)
     contour.set_original_encoding(True, True, default_encoding)

@@ -35,7 +35,8 @@ class Series:
     """One 3D scan. `study` is a digest that is the same for all scans of a study.
 
     `damage` names a file that belongs, or may belong, to the scan and cannot be read. Reading the scan refuses it,
-    so that one bad file does not stop a whole cohort from being listed.
+    so that one bad file does not stop a whole cohort from being listed. `place` counts from 1 the scans of a DICOM
+    series that holds several.
     """
 
     origin: Path
@@ -43,6 +44,7 @@ class Series:
     description: str
     slices: Stack = field(repr=False)
     damage: str | None = None
+    place: int = 0
 
     @property
     def modality(self) -> str:
@@ -124,18 +126,18 @@ def survey(path: Path, sources: Iterable[Source] | None = None) -> Survey:
         except Unusable as failure:
             failures[source.name] = failure.with_traceback(None)
     ledger = _Ledger(failures, slices)
-    found: list[tuple[Stack, str]] = []
+    found: list[tuple[Stack, str, int]] = []
     unusable, studies = {}, {}
     files = Counter(image.source.name.parent for image in slices)
     for members in sorted(group_series(slices), key=_series_order):
         stacks = sorted(split_stacks(members), key=_stack_order)
         ledger.add_strays(stack[0] for stack in stacks if len(stack) == 1)
         scans = [stack for stack in stacks if is_3d(stack) and not _is_scout(stack) and not _is_projection(stack)]
-        found += zip(scans, _describe(scans), strict=True)
+        found += zip(scans, _describe(scans), range(1, len(scans) + 1) if scans[1:] else [0], strict=False)
         if not scans:
             unusable[members[0].source.name.parent] = _why_no_scan(stacks[0], files[members[0].source.name.parent])
             studies[members[0].source.name.parent] = _study_key(members[0])
-    series = [Series(path, _study_key(stack[0]), text, stack, ledger.damage_to(stack)) for stack, text in found]
+    series = [Series(path, _study_key(stack[0]), text, stack, ledger.damage_to(stack), n) for stack, text, n in found]
     # A damaged file explains more than a lone slice does, and that more than a screenshot.
     damaged = ledger.by_folder(harmless=False)
     unusable = ledger.by_folder(harmless=True) | unusable | damaged
