@@ -124,7 +124,8 @@ def test_findings_and_the_model_reach_dicom(model, study_with_a_gap, tmp_path, w
     write(result.noting(UNSURE), tmp_path / "both.dcm")
     written = dcmread(tmp_path / "both.dcm")
     codes, made_by, *_, sentences = written.get(keyword).splitlines()
-    assert (codes, made_by) == ("Findings: slice_gap low_quality", f"Model: phantom.onnx {result.model.digest[:12]}")
+    assert codes == "Findings: slice_gap low_quality" + " irregular_seg" * (write is write_seg)
+    assert made_by == f"Model: phantom.onnx {result.model.digest[:12]}"
     assert sentences.endswith(UNSURE.sentence) and written.SeriesDescription.endswith("model unsure, check it")
 
 

@@ -14,7 +14,7 @@ EXAMPLE = "measure scan.nii.gz corrected.nii.gz -o volumes.csv"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("scan", type=Path, help="a NIfTI, NRRD or MetaImage scan, or a DICOM folder, zip or file")
-    add("mask", type=Path, help="its mask, in any voxel order and on any grid")
+    add("mask", type=Path, help="its mask: a label map on any grid, a DICOM SEG or an RTSTRUCT")
     add("-o", "--output", required=True, type=Path, metavar="X.csv", help="the table")
     add("--preview", type=Path, metavar="X.png", help="also draw three planes with the organs' outlines")
     add("--labels", metavar="1:liver,…", help="names for the mask's labels; or ct or mr, for that model's")
@@ -23,25 +23,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from sgunet_plugin.imaging.io import read_mask
+    from sgunet_plugin.imaging.masks import open_mask
     from sgunet_plugin.inference.edited import edited_result
     from sgunet_plugin.inference.scans import find_scan
     from sgunet_plugin.reports.outputs import Outputs
 
-    names = _parse_names(options.labels) if options.labels else {}
+    names = parse_names(options.labels) if options.labels else {}
     outputs = Outputs(volumes=options.output, preview=options.preview, identifiers=options.identifiers)
-    found = find_scan(options.scan, options.series)
-    outputs.check([*found.files, options.mask])
-    scan, mask = found.read_first(), read_mask(options.mask)
+    mask = open_mask(options.mask)
+    found = find_scan(options.scan, options.series, drawn_on=mask.series_uids)
+    outputs.check([*found.files, mask.path])
+    scan = found.read_first()
     with blaming(options.mask):
-        result = edited_result(scan, replace(mask, names={**mask.names, **names}))
+        result = edited_result(scan, [replace(one, names={**one.names, **names}) for one in mask.layers(scan)])
     for finding in outputs.write(found.name, result).findings:
         print(f"warning: {found.origin}: {finding.sentence}", file=sys.stderr)
     if not result.mask.names:
         print(f"note: {options.mask}: its labels have no names; give --labels for lengths and phase", file=sys.stderr)
 
 
-def _parse_names(text: str) -> dict[int, str]:
+def parse_names(text: str) -> dict[int, str]:
     if text in ("ct", "mr"):
         from sgunet_plugin.inference.model import Model
 

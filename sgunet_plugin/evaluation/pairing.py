@@ -6,9 +6,10 @@ from pathlib import Path
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.geometry import label_boxes
-from sgunet_plugin.imaging.io import SUFFIXES, list_volumes, volume_stem
+from sgunet_plugin.imaging.io import SUFFIXES, list_volumes, volume_stem, volume_suffix
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.inference.scans import dicom_name
 
 #: With more distinct values than this, an unnamed mask is far more likely to be a scan.
 MAX_LABELS_BY_NUMBER = 200
@@ -36,7 +37,7 @@ def pair_files(prediction: Path, reference: Path) -> tuple[dict[str, tuple[Path,
     if prediction.is_dir() != reference.is_dir():
         raise InputError(f"{prediction} and {reference} are a file and a folder; give two files or two folders")
     if not reference.is_dir():
-        return {volume_stem(reference): (prediction, reference)}, []
+        return {_case_of(reference): (prediction, reference)}, []
     predictions, references = _cases(prediction), _cases(reference)
     for stem in list(predictions):
         case = stem.removesuffix(FIRST_CHANNEL)
@@ -87,12 +88,16 @@ def _labels_by_name(mask: Volume) -> dict[str, int]:
 
 def _cases(folder: Path) -> dict[str, Path]:
     cases: dict[str, Path] = {}
-    for path in list_volumes(folder):
-        if (first := cases.setdefault(volume_stem(path), path)) != path:
+    for path in list_volumes(folder) or sorted(folder.glob("[!.]*.[dD][cC][mM]")):
+        if (first := cases.setdefault(_case_of(path), path)) != path:
             raise InputError(f"{folder}: {first.name} and {path.name} are the same case; remove one")
     if not cases:
-        raise InputError(f"{folder}: no masks there; give a folder of {', '.join(SUFFIXES)} files")
+        raise InputError(f"{folder}: no masks there; give a folder of {', '.join(SUFFIXES)} or .dcm files")
     return cases
+
+
+def _case_of(path: Path) -> str:
+    return volume_stem(path) if volume_suffix(path) else dicom_name(path)
 
 
 def _some(names: Iterable[str], shown: int = 5) -> str:

@@ -52,7 +52,11 @@ def read_volume(path: Path) -> Volume:
 
 def read_mask(path: Path) -> Volume:
     """A label map, as unsigned integers whatever type it was stored in."""
-    mask = read_volume(path)
+    with blaming(path):
+        return as_labels(read_volume(path))
+
+
+def as_labels(mask: Volume) -> Volume:
     unscaled = (mask.slope, mask.intercept) == (1, 0)
     if unscaled and mask.voxels.dtype == np.uint8:
         return mask
@@ -60,7 +64,7 @@ def read_mask(path: Path) -> Volume:
     low, high = values.min(), values.max()
     fractional = values.dtype.kind == "f"
     if not -0.01 < low <= high <= MAX_LABEL or (fractional and any(abs(p - p.round()).max() > 0.01 for p in values)):
-        raise InputError(f"{path}: its values, {low:g} to {high:g}, are not whole label numbers; give a label map")
+        raise InputError(f"its values, {low:g} to {high:g}, are not whole label numbers; give a label map")
     labels = (values.round() if fractional else values).astype(np.min_scalar_type(round(high)))
     return replace(mask, voxels=labels, slope=1.0, intercept=0.0)
 

@@ -34,17 +34,25 @@ class _Pixels:
 
 
 def read_itk(path: Path) -> Volume:
+    image, grid = read_with_grid(path)
+    return replace(from_simpleitk(image), grid=grid)
+
+
+def read_with_grid(path: Path, segments: bool = False) -> tuple[sitk.Image, Grid]:
+    """3D Slicer's `segments` may have several layers, and be cropped to one slice."""
     try:
         header = TextHeader(path)
         reader = sitk.ImageFileReader()
         reader.SetFileName(str(path))
         reader.SetImageIO("NrrdImageIO" if header.is_nrrd else "MetaImageIO")
         reader.ReadImageInformation()
-        grid = _grid(reader, reader.GetNumberOfComponents())
+        grid = _grid(reader, 1 if segments else reader.GetNumberOfComponents(), segments)
+        check_size((*(max(size, 2) for size in grid.shape[1:]), max(grid.shape[0], 2) * reader.GetNumberOfComponents()))
         header.check_orientation()
-        header.check_voxels(math.prod(grid.shape) * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent())
+        values = math.prod(grid.shape) * reader.GetNumberOfComponents()
+        header.check_voxels(values * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent())
         grid = replace(grid, affine=np.diag([*header.millimetres(), 1]) @ grid.affine)
-        return replace(from_simpleitk(reader.Execute()), grid=grid)
+        return reader.Execute(), grid
     except (RuntimeError, EOFError) as error:
         cause = str(error).strip().splitlines()[-1]
         cause = "its header cannot be parsed" if cause.startswith("Reason:") else cause  # MetaIO quotes a stale errno
@@ -68,7 +76,9 @@ def write_itk(volume: Volume, path: Path) -> None:
 
 def from_simpleitk(image: sitk.Image) -> Volume:
     grid = _grid(image, image.GetNumberOfComponentsPerPixel())
-    return Volume(np.asarray(_Pixels(image)).reshape(grid.shape), grid, names=_read_names(image))
+    return Volume(
+        np.asarray(_Pixels(image)).reshape(grid.shape), grid, names=_read_names(image), notes=read_notes(image)
+    )
 
 
 def to_simpleitk(volume: Volume) -> sitk.Image:
@@ -84,13 +94,13 @@ def to_simpleitk(volume: Volume) -> sitk.Image:
     return image
 
 
-def _grid(image: Any, components: int) -> Grid:
+def _grid(image: Any, components: int, segments: bool = False) -> Grid:
     """The grid of an image, or of a reader that has only seen the header."""
     if components != 1 and image.HasMetaDataKey("Segment0_Layer"):
         raise InputError("its segments overlap; in 3D Slicer, export them to a label map, and give that")
     if components != 1 or "complex" in sitk.GetPixelIDValueAsString(image.GetPixelID()):
         raise InputError("its voxels are RGB, vectors or complex; give a scan with one value per voxel")
-    shape = check_size(image.GetSize())
+    shape = image.GetSize()[::-1] if segments and image.GetDimension() == 3 else check_size(image.GetSize())
     directions = np.array(image.GetDirection()).reshape(image.GetDimension(), -1)
     affine = np.eye(4)
     affine[:3, :3] = directions[:3, :3] * image.GetSpacing()[:3]
@@ -123,6 +133,10 @@ def _terminology(name: str) -> str:
     category = SLICER_ANATOMY if category == ANATOMICAL_STRUCTURE else category
     codes = "~".join(f"SCT^{code.value}^{code.meaning}" if code else "^^" for code in (category, kind, side))
     return f"Segmentation category and type - DICOM master list~{codes}~Anatomic codes - DICOM master list~^^~^^"
+
+
+def read_notes(image: sitk.Image) -> dict[str, str]:
+    return {key: image.GetMetaData(key) for key in image.GetMetaDataKeys() if key.startswith("sgunet_")}
 
 
 def _read_names(image: sitk.Image) -> dict[int, str]:

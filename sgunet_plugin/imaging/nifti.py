@@ -35,7 +35,9 @@ def read_nifti(path: Path) -> Volume:
         voxels = np.empty(grid.shape, header.get_data_dtype())
         fill(voxels, file)
         slope, intercept = header.get_slope_inter()
-    return Volume(voxels, grid, slope or 1.0, intercept or 0.0, header, names=_read_names(header))
+    return Volume(
+        voxels, grid, slope or 1.0, intercept or 0.0, header, None, _read_names(header), (), _read_notes(header)
+    )
 
 
 @contextmanager
@@ -173,6 +175,11 @@ def _label_table(names: Mapping[int, str]) -> bytes:
         ElementTree.SubElement(table, "Label", Key=str(value), Red=red, Green=green, Blue=blue, Alpha="1").text = name
     ElementTree.SubElement(information, "VolumeType").text = "Label"
     return ElementTree.tostring(root, encoding="utf-8")
+
+
+def _read_notes(header: Any) -> dict[str, str]:
+    lines = (extension.content for extension in header.extensions if extension.content.startswith(b"sgunet_"))
+    return dict(line.rstrip(b"\0").decode("ascii", "replace").partition("=")[::2] for line in lines)
 
 
 def _read_names(header: Any) -> dict[int, str]:

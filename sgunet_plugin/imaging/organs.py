@@ -113,7 +113,7 @@ def labels_of(organs: Iterable[str], names: Mapping[int, str]) -> list[int]:
     """The labels that have any of these names, in any spelling."""
     wanted, known = {canonical_name(organ): organ for organ in organs}, set(map(canonical_name, names.values()))
     if missing := [organ for name, organ in wanted.items() if name not in known]:
-        raise InputError(f"the model has no {missing[0]!r}; choose from {', '.join(names.values())}")
+        raise InputError(f"there is no {missing[0]!r}; choose from {', '.join(names.values()) or 'named labels'}")
     return [label for label, name in names.items() if canonical_name(name) in wanted]
 
 

@@ -35,18 +35,18 @@ def placed(mask: Volume, scan: Volume) -> Volume:
 
 
 def beyond(labels: Iterable[int], names: Mapping[int, str]) -> list[Finding]:
-    """Structures' names are free text, which may identify the patient, so a sentence gives their numbers."""
-    sentence = "label {} reaches beyond the scan, and only the part within it is kept"
-    return [Finding(Code.MASK_CUT, sentence.format(label), organs_of([label], names)) for label in sorted(labels)]
+    sentence = "{!r} reaches beyond the scan, and only the part within it is kept"
+    organs = (name_of(label, names) for label in sorted(labels))
+    return [Finding(Code.MASK_CUT, sentence.format(name), (name,)) for name in organs]
 
 
-def organs_of(labels: Iterable[int], names: Mapping[int, str]) -> tuple[str, ...]:
-    return tuple(names.get(label, f"label_{label}") for label in labels)
+def name_of(label: int, names: Mapping[int, str]) -> str:
+    return names.get(label, f"label_{label}")
 
 
 def is_outside(indices: np.ndarray, grid: Grid, margin: float = 0.5) -> np.ndarray:
     """For each row of fractional indices."""
-    return ((indices < -margin) | (indices > np.subtract(grid.shape, 1 - margin))).any(axis=1)
+    return np.asarray(((indices < -margin) | (indices > np.subtract(grid.shape, 1 - margin))).any(axis=1))
 
 
 def is_aligned(matrix: np.ndarray) -> bool:

@@ -90,7 +90,7 @@ class Volume:
     `header` is whatever its reader's format needs to write a mask on exactly this grid.
     `modality` is DICOM's, where known. `names` are a mask's label names by value.
     `findings` are what a reader noticed about a scan, and on a mask also what came after.
-    `notes` are lines of ASCII that a file's header should carry, by key.
+    `notes` are lines of ASCII that a file's header should carry, or did, by key.
     """
 
     voxels: np.ndarray

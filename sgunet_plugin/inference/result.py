@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from sgunet_plugin.findings import Finding, codes
 from sgunet_plugin.imaging.dicom.regular import as_label_map
+from sgunet_plugin.imaging.layers import flattened, only, overlap_findings
 from sgunet_plugin.imaging.organs import labels_of, name_in
-from sgunet_plugin.imaging.volume import Volume
+from sgunet_plugin.imaging.volume import FINDINGS_NOTE, MODEL_NOTE, Volume
 
 if TYPE_CHECKING:
     import nibabel
@@ -73,18 +72,13 @@ class Result:
             return self
         old = self.mask.names
         new = {label: name_in(names, old[label]) for label in (old if organs is None else labels_of(organs, old))}
-        voxels = self.mask.voxels
-        if len(new) < len(old):
-            voxels = np.zeros(voxels.shape, voxels.dtype)
-            for kept, plane in zip(voxels, self.mask.voxels, strict=True):
-                for label in new:
-                    kept[plane == label] = label
+        layers = [only(layer, new) for layer in self.layers or [self.mask]]
         renamed, findings = {old[label]: name for label, name in new.items()}, []
         for finding in self.findings:
             if (own := tuple(renamed[name] for name in finding.organs if name in renamed)) or not finding.organs:
                 findings.append(replace(finding, organs=own))
-        mask = replace(self.mask, voxels=voxels, names=new, findings=findings)
-        return replace(self, mask=mask, whole=self.whole or self)
+        layers = [replace(layer, findings=findings) for layer in layers]
+        return replace(self, mask=flattened(layers), layers=layers if self.layers else (), whole=self.whole or self)
 
     @cached_property
     def organs(self) -> list["OrganMeasurement"]:
@@ -119,8 +113,9 @@ class Result:
 
     def label_map(self, probabilities_of: str | None = None, nifti: bool = True) -> Volume:
         """The mask, or one organ's probabilities, as NIfTI, or else NRRD and MHA, hold it."""
-        image = as_label_map(self.mask if probabilities_of is None else self.probabilities(probabilities_of), nifti)
-        notes = {"sgunet_findings": codes(image.findings), "sgunet_model": str(self.model or "")}
+        mask = self.mask.noting(*overlap_findings(self.layers, self.mask))
+        image = as_label_map(mask if probabilities_of is None else self.probabilities(probabilities_of), nifti)
+        notes = {FINDINGS_NOTE: codes(image.findings), MODEL_NOTE: str(self.model or mask.notes.get(MODEL_NOTE, ""))}
         return replace(
             image, notes={key: text.encode("unicode_escape").decode() for key, text in notes.items() if text}
         )

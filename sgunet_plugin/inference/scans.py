@@ -1,7 +1,7 @@
 """One scan that has been found but not yet read."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,10 +73,13 @@ def as_scan(scan: Any, series: int | str | None = None, model_for: ModelFor | No
     return Scan("image", "the image", images)
 
 
-def find_scan(path: Path, series: str | None = None, model_for: ModelFor | None = None) -> Scan:
+def find_scan(
+    path: Path, series: str | None = None, model_for: ModelFor | None = None, drawn_on: Container[str] = ()
+) -> Scan:
     """The one scan in a volume file, or in a DICOM file, folder or zip, where `series` chooses among several.
 
-    With `model_for`, the best is the default. Without, as for a user's own mask, which fits any phase, there is none.
+    With `model_for`, the best is the default. Without, as for a user's own mask, which fits any phase, there is none
+    but a series whose UID the mask says it was `drawn_on`.
     """
     if path.suffix == ".img" and path.with_suffix(".hdr").is_file():
         path = path.with_suffix(".hdr")
@@ -96,6 +99,8 @@ def find_scan(path: Path, series: str | None = None, model_for: ModelFor | None 
                 f"{path}: it is a folder of scans; give one of them, or a folder as the output, without --split"
             ) from None
         raise
+    if series is None:
+        found = [one for one in found if one.slices[0].key.series_uid in drawn_on] or found
     if model_for or series in PHASES:
         chosen = choose_scans(found, series, model_for or model_opener(None))
     else:

@@ -58,7 +58,9 @@ def measure_result(result: "Result") -> list[OrganMeasurement]:
     """`measure_organs`, with what only the model or the mask's origin can tell."""
     assert result.scan
     organs = []
-    for organ in measure_organs(result.scan, result.mask):
+    measured = (organ for layer in result.layers or [result.mask] for organ in measure_organs(result.scan, layer))
+    by_label = {organ.label: organ for organ in sorted(measured, key=lambda organ: (organ.label, organ.volume_ml or 0))}
+    for organ in by_label.values():
         if result.edited and organ.status != Status.OUTSIDE:
             organ = replace(organ, status=Status.EDITED)
         elif organ.label in result.dropped and not organ.volume_ml:

@@ -1,8 +1,9 @@
 """The files that one scan's job writes. Each format's library loads only when it is asked for."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,13 @@ def format_of(path: Path) -> str | None:
     """The format that a mask's name stands for."""
     suffix = volume_suffix(path) or path.suffix.lower()
     return next((name for name, own in FORMATS.items() if own == suffix), None)
+
+
+def file_stems(names: Mapping[int, str]) -> dict[int, str]:
+    """A label's name may hold anything, so only its harmless characters reach a path. Namesakes get their label too."""
+    stems = {label: re.sub(r"[^\w^]+", "_", name)[:60] or f"label_{label}" for label, name in names.items()}
+    counts = Counter(stem.casefold() for stem in stems.values())
+    return {label: stem if counts[stem.casefold()] == 1 else f"{stem}-{label}" for label, stem in stems.items()}
 
 
 def load_writer(format: str | None) -> None:
@@ -100,11 +108,11 @@ class Outputs:
             raise InputError("two outputs would have the same file name; rename one, or leave out --split")
 
     def _organ_files(self, names: Mapping[int, str]) -> dict[int, Path]:
-        """A label's name may hold anything, so only its harmless characters reach a path."""
         if not self.split or not self.mask:
             return {}
-        stems = {label: re.sub(r"[^\w^]+", "_", name)[:60] or f"label_{label}" for label, name in names.items()}
-        return {label: self.mask / (stem + FORMATS[self.mask_format or ""]) for label, stem in stems.items()}
+        return {
+            label: self.mask / (stem + FORMATS[self.mask_format or ""]) for label, stem in file_stems(names).items()
+        }
 
     def check_scan(self, scan: Volume) -> None:
         """Refuse a scan that the mask's format could not refer to."""
@@ -157,11 +165,14 @@ class Outputs:
 
     def _write_split(self, result: "Result", noted: list[Finding]) -> "Result":
         """As TotalSegmentator does: ones and zeros, and an empty file for an organ that was not found."""
-        mask = self._label_map(result)
-        for label, file in self._organ_files(mask.names).items():
+        masks = [self._label_map(replace(result, mask=layer, layers=())) for layer in result.layers or [result.mask]]
+        for label, file in self._organ_files(result.mask.names).items():
+            mask = next((mask for mask in masks[1:] if label in mask.voxels), masks[0])
             with guarded_output(file, noted.append) as path:
-                write_volume(mask.with_labels((mask.voxels == label).view("uint8"), {1: mask.names[label]}), path)
-        return result.noting(*mask.findings)
+                write_volume(
+                    mask.with_labels((mask.voxels == label).view("uint8"), {1: result.mask.names[label]}), path
+                )
+        return result.noting(*masks[0].findings)
 
     def _label_map(self, result: "Result") -> Volume:
         with blaming(self.mask):

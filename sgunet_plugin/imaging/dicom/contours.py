@@ -10,7 +10,7 @@ import numpy as np
 LEVEL = 0.51
 #: A point stays this share of a pixel from any centre, so that readers agree on which centres are inside.
 CLEARANCE = 0.08
-BLUR_PASSES, SMOOTHING_ROUNDS, AREA_ROUNDS = 8, 3, 5
+BLUR_PASSES, SMOOTHING_ROUNDS, AREA_ROUNDS = 8, 6, 5
 #: Holds back a point whose line runs almost along the curve, and so has no one place on it.
 DAMPING = 0.05
 
