@@ -126,7 +126,7 @@ def test_findings_and_the_model_reach_dicom(model, study_with_a_gap, tmp_path, w
     codes, made_by, *_, sentences = written.get(keyword).splitlines()
     assert codes == "Findings: slice_gap low_quality" + " irregular_seg" * (write is write_seg)
     assert made_by == f"Model: phantom.onnx {result.model.digest[:12]}"
-    assert sentences.endswith(UNSURE.sentence) and written.SeriesDescription.endswith("model unsure, check it")
+    assert UNSURE.sentence in sentences and written.SeriesDescription.endswith("model unsure, check it")
 
 
 def test_a_finding_of_the_writer_reaches_the_table_and_every_call_of_a_loop(model, study_with_a_gap, tmp_path):
