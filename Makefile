@@ -33,7 +33,7 @@ $(VENV)/.dependencies: setup.cfg
 	$(BIN)/pip install --quiet ".[train,test]"
 	touch $@
 
-# Not editable, since that would leave out the module through which nnU-Net finds our trainers.
+# Not editable, since that would leave out the .pth file through which nnU-Net finds our trainers.
 $(VENV)/.project: $(VENV)/.dependencies $(SOURCES)
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --force-reinstall .

@@ -3,8 +3,10 @@
 import configparser
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,7 @@ def oldest_versions():
 def test_the_base_install_segments_nifti_and_dicom_and_has_no_torch(install, pins, phantom_model, tmp_path):
     run = install(pins=pins)
     assert "No module named 'torch'" in run("python", "-c", "import torch", fails=True)
+    assert "No module named 'nnunetv2'" in run("python", "-c", "import nnunetv2", fails=True)
     run("sgunet", "segment", "scan.nii.gz", "-o", "shipped.nii.gz")
     assert read_mask(tmp_path / "shipped.nii.gz").names[5] == "pancreas"
     run("sgunet", "segment", "study", "-o", "organs.dcm", "--model", phantom_model, "--preview", "preview.png")
@@ -99,6 +102,43 @@ def test_the_train_extra_trains_through_the_bundle_and_nnunet(install, tmp_path)
     for model in ("run/model.onnx", "nnunet.onnx"):
         run("sgunet", "segment", "scan.nii.gz", "-o", "mask.nii.gz", "--model", model)
         assert read_mask(tmp_path / "mask.nii.gz").names[1] == "liver"
+
+
+FINDS_TRAINERS = """
+import sys, nnunetv2
+from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name as find
+assert nnunetv2.__file__.startswith(sys.argv[1]), nnunetv2.__file__
+assert find("nnUNetTrainer").__module__.startswith("nnunetv2.") and "nnunet_trainers" not in sys.modules
+assert find("SGUNetTrainerFast").__module__ == "nnunet_trainers.presets"
+assert sys.modules["nnunet_trainers"].__file__.startswith(sys.prefix)
+"""
+
+
+@pytest.mark.parametrize("order", ["us, normal", "normal, us", "us, editable", "editable, us"])
+def test_nnunet_is_unharmed_and_finds_our_trainers_however_it_is_installed(order, sources, tmp_path):
+    """Only the two packages are installed. Their dependencies, which take gigabytes, are borrowed by links."""
+    here, clone, venv = Path(sysconfig.get_path("purelib")), tmp_path / "clone", tmp_path / "venv"
+    shutil.copytree(here / "nnunetv2", clone / "nnunetv2", ignore=shutil.ignore_patterns("__pycache__", "sgunet*"))
+    project = (
+        '[project]\nname = "nnunetv2"\nversion = "2.8.1"\n[tool.setuptools.packages.find]\ninclude = ["nnunetv2*"]'
+    )
+    (clone / "pyproject.toml").write_text(project)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    for path in (path for path in here.iterdir() if not path.name.startswith(("nnunet", "sgunet", "__"))):
+        (venv / here.relative_to(sys.prefix) / path.name).symlink_to(path)
+
+    def python(*arguments):
+        result = subprocess.run([venv / "bin/python", "-I", *arguments], cwd=tmp_path, capture_output=True, text=True)
+        return result.stderr if result.returncode else ""
+
+    for step, package in enumerate(order.split(", ")):
+        source = {"us": [sources["wheel"]], "normal": [clone], "editable": ["--editable", clone]}[package]
+        assert not python("-m", "pip", "install", "--no-deps", "--no-compile", *source)
+        if (step, package) == (0, "us"):
+            assert "No module named 'nnunetv2'" in python("-c", "import nnunetv2")
+    assert not python("-c", FINDS_TRAINERS, clone if "editable" in order else venv)
+    assert not python("-m", "pip", "uninstall", "--yes", "sgunet-plugin")
+    assert not list(venv.glob("lib/*/site-packages/sgunet*")) and not python("-c", "import nnunetv2.paths")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the SDK runs only on Linux")

@@ -125,7 +125,7 @@ def test_validation_pretraining_model_selection_ensembling_and_sharing(nnunet, t
 
 def test_a_search_for_another_trainer_loads_none_of_ours():
     code = (
-        "import sys; from nnunetv2.training.nnUNetTrainer import sgunet_trainers as module;"
+        "import sys; from nnunetv2.training.nnUNetTrainer import nnUNetTrainer as module;"
         "assert not hasattr(module, 'nnUNetTrainerDA5') and 'nnunet_trainers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
