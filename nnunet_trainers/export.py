@@ -14,6 +14,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 
 from nnunet_trainers.geometry import Geometry
+from nnunet_trainers.postprocessing import chosen_postprocessing
 from nnunet_trainers.recipe import USE_NNUNET, model_spec
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
@@ -35,9 +36,10 @@ def export_nnunet(results_folder: Path, output: Path, folds: Sequence[str] | Non
     folder, paths = _find_checkpoints(results_folder.resolve(), folds)
     check_output(output, paths)
     checkpoints = [_load(path) for path in paths]
+    keep_largest = chosen_postprocessing(folder, [path.parent for path in paths])
     with blaming(results_folder):
         try:
-            network, spec = _assemble(folder, checkpoints)
+            network, spec = _assemble(folder, checkpoints, keep_largest)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError) as error:
@@ -78,12 +80,13 @@ def _load(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _assemble(folder: Path, checkpoints: Sequence[dict[str, Any]]) -> tuple[nn.Module, ModelSpec]:
+def _assemble(folder: Path, checkpoints: Sequence[dict[str, Any]], keep_largest: tuple) -> tuple[nn.Module, ModelSpec]:
     plans, dataset = (json.loads((folder / name).read_bytes()) for name in ("plans.json", "dataset.json"))
     plans = PlansManager(plans)
     configuration = plans.get_configuration(checkpoints[0]["init_args"]["configuration"])
     geometries = [msgspec.convert(checkpoint["geometry"], Geometry) for checkpoint in checkpoints]
-    spec = decode_spec(encode_spec(model_spec(plans, configuration, dataset, geometries)))  # checks every range
+    spec = model_spec(plans, configuration, dataset, geometries, keep_largest)
+    spec = decode_spec(encode_spec(spec))  # checks every range
     _check_imports(configuration)
     trainer, heads = (
         _find_trainer(checkpoints[0]["trainer_name"]),

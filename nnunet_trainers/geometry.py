@@ -12,6 +12,10 @@ from sgunet_plugin.inference.preprocessing import scan_width
 from sgunet_plugin.inference.spec import Record
 
 UNKNOWN = "unknown"
+REORIENT = (
+    'add "overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, plan again with --clean, '
+    "and train again"
+)
 
 
 class Geometry(Record, frozen=True):

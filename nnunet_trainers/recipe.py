@@ -6,7 +6,7 @@ from typing import Any
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
-from nnunet_trainers.geometry import UNKNOWN, Geometry
+from nnunet_trainers.geometry import REORIENT, UNKNOWN, Geometry
 from sgunet_plugin.datasets.selection import modality_of
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.inference.spec import Channel, Label, ModelSpec, NnunetRecipe, Normalisation, Tiling
@@ -29,7 +29,11 @@ SCHEMES = {
 
 
 def model_spec(
-    plans: PlansManager, configuration: ConfigurationManager, dataset: dict[str, Any], folds: Sequence[Geometry]
+    plans: PlansManager,
+    configuration: ConfigurationManager,
+    dataset: dict[str, Any],
+    folds: Sequence[Geometry],
+    keep_largest: tuple[tuple[int, ...], ...] = (),
 ) -> ModelSpec:
     _check_steps(plans, configuration)
     given = dataset.get("channel_names") or dataset["modality"]
@@ -47,7 +51,7 @@ def model_spec(
         spacing=(plans.original_median_spacing_after_transp[0], *configuration.spacing)[-3:],
         width_mm=(min(fold.width_mm[0] for fold in folds), max(fold.width_mm[1] for fold in folds)),
         tiling=Tiling(size, (max(1, depth * TILE_STEP), height * TILE_STEP, width * TILE_STEP), divisor=size),
-        nnunet=NnunetRecipe(normalisations, keep_slices=is_2d, regions=labels.has_regions),
+        nnunet=NnunetRecipe(normalisations, keep_slices=is_2d, regions=labels.has_regions, keep_largest=keep_largest),
     )
 
 
@@ -70,11 +74,8 @@ def _orientation(folds: Sequence[Geometry]) -> str:
     if UNKNOWN in found:
         raise InputError(f"its training images were not 3D scans with an orientation; {USE_NNUNET}")
     if len(found) > 1:
-        raise InputError(
-            f"its training scans had mixed orientations ({', '.join(found)}), which nnU-Net does not align; add "
-            '"overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, plan again with --clean, '
-            "and train again"
-        )
+        mixed = ", ".join(found)
+        raise InputError(f"its training scans had mixed orientations ({mixed}); {REORIENT}")
     return found[0]
 
 

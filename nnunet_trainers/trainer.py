@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ import torch
 from batchgenerators.utilities.file_and_folder_operations import load_pickle
 from nnunetv2.training.data_augmentation.compute_initial_patch_size import get_patch_size
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor, nn
 
-from nnunet_trainers.geometry import Geometry, survey
-from sgunet_plugin.errors import exit_with_one_line
+from nnunet_trainers.geometry import REORIENT, Geometry, survey
+from sgunet_plugin.datasets.raw import unknown_labels
+from sgunet_plugin.errors import InputError, blaming, exit_with_one_line
 from sgunet_plugin.nn.convert import count_parameters, to_ultralight
+from sgunet_plugin.nn.losses import without_unknown
 from sgunet_plugin.startup import keep_freed_memory
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
 from sgunet_plugin.training.recipes import FAST, PAPER, Recipe
@@ -28,6 +32,8 @@ from sgunet_plugin.training.shape_guidance import ShapeGuidance
 MAX_ROTATION = math.radians(30)
 NNUNET_SCALING = (0.85, 1.25)
 TERMS = ("segmentation_loss", "shape_loss", "reconstruction_loss")
+#: The variables that shorten a run, and the attribute that each sets.
+SCHEDULE = {"SGUNET_EPOCHS": "num_epochs", "SGUNET_STEPS_PER_EPOCH": "num_iterations_per_epoch"}
 
 
 class SGUNetTrainer(nnUNetTrainer):
@@ -51,14 +57,23 @@ class SGUNetTrainer(nnUNetTrainer):
         super().__init__(plans, configuration, fold, dataset_json, device)
         self.num_epochs: int = _count_from("SGUNET_EPOCHS", self.num_epochs)
         self.num_iterations_per_epoch: int = _count_from("SGUNET_STEPS_PER_EPOCH", self.num_iterations_per_epoch)
-        self.num_val_iterations_per_epoch: int = min(
-            self.num_val_iterations_per_epoch, math.ceil(self.num_iterations_per_epoch / 5)
-        )
+        self._fit_validation()
+        self.given_schedule = [variable for variable in SCHEDULE if os.environ.get(variable)]
+        self.not_labelled: dict[str, frozenset[int]] = {}
+        if "not_labelled" in dataset_json:
+            with exit_with_one_line(), blaming("dataset.json"):
+                self.not_labelled = unknown_labels(dataset_json["not_labelled"], _plain_labels(self.label_manager))
+        self._cases: Sequence[str] = ()
         self.initial_lr = self.learning_rate
         self.save_every = 1  # these checkpoints are small
         self.step_in_epoch = 0
         self.geometry: Geometry | None = None
         self.logger.local_logger.my_fantastic_logging.update({term: [] for term in TERMS})
+
+    def _fit_validation(self) -> None:
+        self.num_val_iterations_per_epoch: int = min(
+            self.num_val_iterations_per_epoch, math.ceil(self.num_iterations_per_epoch / 5)
+        )
 
     @classmethod
     def build_network_architecture(
@@ -113,22 +128,26 @@ class SGUNetTrainer(nnUNetTrainer):
         return (self.current_epoch + self.step_in_epoch / self.num_iterations_per_epoch) / self.num_epochs
 
     def on_train_start(self) -> None:
-        super().on_train_start()
-        cases = (load_pickle(f"{self.preprocessed_dataset_folder}/{case}.pkl") for case in self.do_split()[0])
-        self.geometry = survey(cases, self.plans_manager.transpose_forward)
-        self.print_to_log_file("Voxel orders of the training scans:", self.geometry.describe())
-        if len(self.geometry.orientations) > 1:
-            self.print_to_log_file(
-                "WARNING: nnU-Net does not reorient them, so left and right may be confused, and `sgunet export` will "
-                'refuse the model. Add "overwrite_image_reader_writer": "SimpleITKIOWithReorient" to dataset.json, '
-                "and plan again with --clean."
+        train, validation = self.do_split()
+        self.geometry, everything = self._survey(train), self._survey({*train, *validation})
+        if len(everything.orientations) > 1 and not self.mirror and not self.current_epoch:
+            raise SystemExit(
+                f"error: the scans have mixed voxel orders ({everything.describe()}), which would confuse left and "
+                f"right; {REORIENT}"
             )
+        super().on_train_start()
+        self.print_to_log_file("Voxel orders of the training scans:", self.geometry.describe())
+
+    def _survey(self, cases: Iterable[str]) -> Geometry:
+        properties = (load_pickle(f"{self.preprocessed_dataset_folder}/{case}.pkl") for case in cases)
+        return survey(properties, self.plans_manager.transpose_forward)
 
     def on_train_epoch_start(self) -> None:
         self.step_in_epoch = 0
         super().on_train_epoch_start()
 
     def train_step(self, batch: dict) -> dict:
+        self._cases = batch.get("keys", ())
         result = super().train_step(batch)
         if not np.isfinite(result["loss"]):
             message = (
@@ -152,7 +171,17 @@ class SGUNetTrainer(nnUNetTrainer):
         terms = ", ".join(f"{term} {mean:.4f}" for term, mean in means.items())
         self.print_to_log_file(f"{terms}, shape_weight {self.guidance.weight(self.progress):.3f}")
 
+    def validation_step(self, batch: dict) -> dict:
+        self._cases = batch.get("keys", ())
+        return super().validation_step(batch)
+
+    def _only_labelled(self, logits: Tensor) -> Tensor:
+        unknown = [self.not_labelled.get(case, ()) for case in self._cases]
+        known = [[label not in own for label in range(1, logits.shape[1])] for own in unknown]
+        return without_unknown(logits.float(), torch.tensor(known, device=logits.device)) if any(unknown) else logits
+
     def _guided_loss(self, output: Any, target: Any) -> Tensor:
+        output = [*map(self._only_labelled, output)] if self.enable_deep_supervision else self._only_labelled(output)
         loss = self.segmentation_loss(output, target)
         if not self.network.training:  # so that val_loss stays comparable with other trainers'
             return loss
@@ -178,13 +207,25 @@ class SGUNetTrainer(nnUNetTrainer):
         buffer.seek(0)
         checkpoint = _without_numpy(torch.load(buffer, "cpu", weights_only=False))  # our own bytes
         checkpoint |= {"shape_guidance": self.guidance.state_dict(), "geometry": msgspec.to_builtins(self.geometry)}
+        checkpoint["schedule"] = {variable: getattr(self, SCHEDULE[variable]) for variable in self.given_schedule}
         save_atomically(checkpoint, Path(filename))
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
         with exit_with_one_line():  # first, because nnU-Net would unpickle anything
             checkpoint = load_safely(Path(filename_or_checkpoint))
+        for variable, value in checkpoint.get("schedule", {}).items():  # before the scheduler is made
+            if variable not in self.given_schedule:
+                self.given_schedule.append(variable)
+                setattr(self, SCHEDULE[variable], value)
+        self._fit_validation()
         super().load_checkpoint(filename_or_checkpoint)
         self.guidance.load_state_dict(checkpoint["shape_guidance"])
+
+
+def _plain_labels(manager: LabelManager) -> dict[str, int]:
+    if manager.has_regions:
+        raise InputError("not_labelled does not work with regions; give each label one value")
+    return manager.label_dict
 
 
 def _count_from(variable: str, default: int) -> int:

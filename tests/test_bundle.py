@@ -114,7 +114,8 @@ def test_the_bundles_inference_gives_the_commands_mask(finished, tmp_path):
     assert "replace an input" in refusal(monai.bundle.run, "inference", config_file=config, **same_folder)
     write_volume(scan.with_labels(np.ones(scan.grid.shape, np.uint8), {}), tmp_path / "labels" / "a.b.nii.gz")
     labels = same_folder | {"output_dir": str(tmp_path / "labels")}
-    assert "not this model's mask" in refusal(monai.bundle.run, "inference", config_file=config, **labels)
+    monai.bundle.run("inference", config_file=config, **labels)
+    assert [read_mask(path).voxels.all() for path in tmp_path.glob("labels/set_aside/*/a.b.nii.gz")] == [True]
     assert "cannot use" in refusal(monai.bundle.run, "inference", config_file=config, device="cuda:99", **labels)
 
 
@@ -124,7 +125,11 @@ def test_a_finished_bundle_runs_another_model_with_that_models_own_network(finis
     for _ in range(2):  # its own mask may be replaced
         monai.bundle.run("inference", config_file=str(finished / "configs" / "inference.json"), **options)
     expected = Model(phantom_model).run([read_volume(scan)]).mask.voxels
-    assert np.mean(read_mask(tmp_path / "scan.nii.gz").voxels != expected) < 1e-5
+    assert np.mean((mask := read_mask(tmp_path / "scan.nii.gz")).voxels != expected) < 1e-5
+    assert not (tmp_path / "set_aside").exists()
+    write_volume(replace(mask, voxels=mask.voxels % 4), tmp_path / "scan.nii.gz")  # an edit that keeps the names
+    monai.bundle.run("inference", config_file=str(finished / "configs" / "inference.json"), **options)
+    assert [read_mask(path).voxels.max() for path in tmp_path.glob("set_aside/*/scan.nii.gz")] == [3]
 
 
 def test_evaluate_repeats_the_scores_and_refuses_training_cases(finished, dataset, tmp_path):

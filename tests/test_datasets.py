@@ -101,6 +101,8 @@ FAULTS = {
     ),
     "'kidneys' is a region": lambda d: describe(d, labels={"background": 0, "kidneys": [2, 3]}),
     "ignore label": lambda d: describe(d, labels={"background": 0, "liver": 1, "ignore": 2}),
+    "not_labelled names 'lung'": lambda d: describe(d, not_labelled={"phantom_01": ["lung"]}),
+    "not_labelled lists case other": lambda d: describe(d, not_labelled={"other": ["liver"]}),
     "2D pictures": lambda d: describe(d, file_ending=".png"),
     "2 channels": lambda d: describe(d, channel_names={"0": "T1", "1": "T2"}),
     "numTraining is 7": lambda d: describe(d, numTraining=7),
@@ -203,6 +205,20 @@ def test_datasets_that_label_different_organs_join_by_name(dataset, original):
     first, second = (source.cases[0] for source in selection.sources)
     assert (first.known, second.known) == ({1, 2, 3, 4}, {3, 4, 5, 6})
     assert second.classes == {0: 0, 1: 5, 2: 6, 3: 3, 4: 4}
+
+
+def test_what_a_case_is_not_labelled_for_is_not_its_background(dataset):
+    describe(dataset, not_labelled={CASES[1]: ["Spleen", "kidney_left"]})
+    assert [case.known for case in select(dataset, "all").train][:2] == [{1, 2, 3, 4}, {1, 2}]
+    assert CASES[1] not in [case.name for case in select(dataset, "all", labels="k=left_kidney+right_kidney").train]
+
+
+def test_masks_named_as_slicer_saves_them_give_the_same_plan(dataset, original):
+    for path in sorted(dataset.glob("labelsTr/*")):
+        write_volume(read_volume(path), path.with_name(path.name.replace(".nii.gz", ".seg.nrrd")))
+        path.unlink()
+    describe(dataset, file_ending=".nrrd")
+    assert plan(dataset) == plan(original)
 
 
 def test_each_source_can_have_its_own_share_and_a_dataset_can_keep_its_fold(dataset, original):

@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import published_layouts as layouts
 import pytest
+import SimpleITK as sitk
 from dicom_files import make_slices, save
 from PIL import Image
 from published_layouts import LAYOUTS, in_phantom_order, phantom, write_nifti
@@ -22,7 +23,7 @@ from sgunet_plugin.datasets.selection import select
 from sgunet_plugin.datasets.survey import read_case, survey
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import read_mask, read_volume
-from sgunet_plugin.imaging.volume import Grid
+from sgunet_plugin.imaging.volume import REVERSE_AXES, Grid
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_every_voxel_keeps_its_place_in_the_patient_and_the_bundle_accepts_it(la
     ("find", "files", "numbers", "expected"),
     [
         (lambda root: chaos.find(root, "CT"), ["CT/{}/DICOM_anon/a", "CT/{}/Ground/a.png"], range(20), (12, 4, 4)),
-        (lits.find, ["volume-{}.nii", "segmentation-{}.nii"], range(131), (90, 11, 30)),
+        (lits.find, ["volume-{}.nii", "segmentation-{}.nii"], range(131), (88, 13, 30)),
         (nih_pancreas.find, ["PANCREAS_{:04d}/a", "label{:04d}.nii.gz"], range(1, 83), (48, 16, 16)),
         (ircadb.find, ["3Dircadb1.{}/a"], range(1, 21), (12, 3, 5)),
     ],
@@ -169,6 +170,86 @@ def test_only_the_lits_cases_known_to_be_mirrored_are_corrected(source, run):
     check_case(dataset, "lits", 29)
     assert notes.endswith("on the left: lits_028\nnote: left out, having a mask but no scan: lits_060\n")
     assert names(dataset / "imagesTs") == ["lits_test_028_0000"]
+
+
+def test_a_liver_alone_has_no_holes(source, run):
+    layouts.lits(source, [1])
+    (case,) = select([run("lits")[0]], "all", {"liver": ["liver"]}).train
+    assert np.count_nonzero(read_case(case)[1].voxels) == np.count_nonzero(phantom(1)[2])
+
+
+@pytest.mark.parametrize(
+    ("layout", "files"),
+    [
+        ("lits", ("Training Batch 2/volume-{}.nii", "Training Batch 2/segmentation-{}.nii")),
+        ("msd", ("imagesTr/liver_{}.nii.gz", "labelsTr/liver_{}.nii.gz")),
+    ],
+)
+def test_3dircadbs_patients_get_their_own_spacing_back(layout, files, source, run):
+    LAYOUTS[layout][0](source, [44, 45, 48])
+    for number in (44, 45, 48):  # only 45 has 74 slices in 3Dircadb
+        for file, voxels in zip(files, (phantom(1)[0].voxels, phantom(1)[2]), strict=True):
+            write_nifti(source / file.format(number), voxels.repeat(13, 0)[:74], np.diag([-1, -1, 1, 1]))
+    dataset, notes = run(layout, "--test-cases", "0")
+    spacings = [nib.load(file).header.get_zooms() for file in sorted(dataset.glob("*Tr/*"))]
+    np.testing.assert_allclose(spacings, [(1, 1, 1), (0.742, 0.742, 2.5), (1, 1, 1)] * 2, rtol=1e-5)
+    assert notes.endswith(f"3Dircadb's own: {LAYOUTS[layout][1].format(45)}\n")
+
+
+def test_a_patient_of_both_lits_and_3dircadb_stays_on_one_side(source, run):
+    layouts.lits(source / "lits", [1, 2, 3, *range(28, 32), *range(43, 48)])
+    layouts.ircadb(source / "ircadb", [1, 2, 3, 4, *range(16, 21)])
+    second = run("ircadb", "--test-cases", "5", name="ircadb", source=source / "ircadb")[0]
+    first = run("lits", "--test-cases", "9", name="more held out", source=source / "lits")[0]
+    with pytest.raises(InputError, match=r"ircadb_0\d is for training, but is the same patient as lits_0"):
+        select([first, second], whole=["ircadb"])
+    first = run("lits", "--test-cases", "5", name="lits", source=source / "lits")[0]
+    for fold in range(4):
+        for options in ({"whole": ["ircadb"]}, {"whole": ["lits"]}):
+            selection = select([first, second], fold, **options)
+            train, validation = (
+                {int(case.name[-2:]) + 27 * ("ircadb" in case.name) for case in cases}
+                for cases in (selection.train, selection.validation)
+            )
+            assert validation and not train & validation
+    with pytest.raises(InputError, match="in val in another, as (lits|ircadb)_.*--train_on_all"):
+        select([first, second])
+
+
+@pytest.mark.parametrize("layout", ["lits", "msd"])
+def test_one_persons_scans_in_lits_stay_together(layout, source, run):
+    LAYOUTS[layout][0](source, [1, 2, 8, 9, 10, 14, 15])
+    together = [{LAYOUTS[layout][1].format(n) for n in group} for group in ((8, 9, 10), (14, 15))]
+    dataset = read_dataset(run(layout)[0])
+    for side in (dataset.cases, *(split.val for split in dataset.splits)):
+        assert all(group <= {*side} or group.isdisjoint(side) for group in together)
+    assert all(split.val for split in dataset.splits)
+
+
+def test_a_tilted_scan_is_written_so_that_itk_and_nibabel_agree(source, run):
+    scan, _, liver = phantom(1)
+    tilted = layouts.NIFTI_AFFINE.copy()
+    tilted[1, 2] = 5
+    write_nifti(source / "volume-1.nii", scan.voxels, tilted)
+    write_nifti(source / "segmentation-1.nii", liver, tilted)
+    dataset, notes = run("lits")
+    image, mask = (
+        sitk.ReadImage(dataset / f"{name}.nii.gz") for name in ("imagesTr/lits_001_0000", "labelsTr/lits_001")
+    )
+    values, labels = sitk.GetArrayFromImage(image), sitk.GetArrayFromImage(mask)
+    assert np.array_equal(values[labels == 2], scan.voxels[liver == 2]) and "tilted" in notes
+    assert (values[[0, -1]][:, [0, -1]] < -900).all()
+    centre = mask.TransformContinuousIndexToPhysicalPoint(np.argwhere(labels.T == 2).mean(0).tolist())
+    true = nib.affines.apply_affine(tilted, np.argwhere(liver.T == 2).mean(0))
+    np.testing.assert_allclose(np.multiply(centre, [-1, -1, 1]), true, atol=3)
+
+
+def test_nnunet_is_told_to_reorient_only_mixed_voxel_orders(source, run):
+    layouts.lits(source, [1, 2])
+    assert "WithReorient" not in (run("lits")[0] / "dataset.json").read_text()
+    scan = layouts.turned(phantom(3)[0], 1)
+    write_nifti(source / "test-volume-3.nii", scan.voxels, scan.grid.affine @ REVERSE_AXES)
+    assert "SimpleITKIOWithReorient" in (run("lits", name="mixed")[0] / "dataset.json").read_text()
 
 
 def test_whole_organ_makes_tumours_liver(source, run):

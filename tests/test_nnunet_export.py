@@ -10,6 +10,10 @@ import pytest
 import torch
 from nnunet_setups import ORGANS, REGIONS, prepare, trained, use_folder, with_ignore, write_case
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.postprocessing.remove_connected_components import (
+    apply_postprocessing,
+    remove_all_but_largest_component_from_segmentation,
+)
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from voxel_orders import ORDERS, reordered
 
@@ -19,7 +23,7 @@ from nnunet_trainers.export import export_nnunet
 from nnunet_trainers.geometry import survey
 from sgunet_plugin.cli import main
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.io import read_mask
+from sgunet_plugin.imaging.io import read_mask, read_volume
 from sgunet_plugin.inference.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in scalar divide")
@@ -33,7 +37,7 @@ SETUPS = {
     "paper, ignore": (
         SGUNetTrainerPaper,
         "3d_lowres",
-        {"labels": with_ignore(ORGANS), "reader": "SimpleITKIOWithReorient"},
+        {"labels": with_ignore(ORGANS), "reader": "SimpleITKIOWithReorient", "orders": [ORDERS[0], FLIPPED]},
     ),
 }
 
@@ -118,11 +122,35 @@ def refusal(results, folds=None):
     return str(caught.value)
 
 
-def test_mixed_orientations_are_warned_of_and_refused():
+def test_mixed_orientations_train_only_with_mirroring_and_are_not_exported(monkeypatch):
     prepare("2d", orders=[ORDERS[0], FLIPPED])
-    trainer = trained(SGUNetTrainer, "2d")
-    assert "left and right may be confused" in Path(trainer.log_file).read_text()
-    assert "mixed orientations (SAR, SPL)" in refusal(Path(trainer.output_folder_base))
+    with pytest.raises(SystemExit, match=r"mixed voxel orders \(1 SAR, 1 SPL\).*SimpleITKIOWithReorient"):
+        trained(SGUNetTrainer, "2d", 0)
+    monkeypatch.setattr(SGUNetTrainer, "mirror", True)
+    assert "mixed orientations (SAR, SPL)" in refusal(Path(trained(SGUNetTrainer, "2d").output_folder_base))
+
+
+def test_nnunets_postprocessing_is_repeated_from_its_json(tmp_path):
+    prepare("2d")
+    results = results_full_of_edges(trained(SGUNetTrainer, "2d"))
+    (scan,), _ = write_case(tmp_path, 7, 1)
+
+    def exported():
+        export_nnunet(results, tmp_path / "model.onnx")
+        return Model(tmp_path / "model.onnx").run([read_volume(Path(scan))]).mask.voxels
+
+    raw, steps = exported(), [{"labels_or_regions": labels} for labels in ([1, 2, 3, 4], 1, (2, 3), 4)]
+    functions = [remove_all_but_largest_component_from_segmentation] * len(steps)
+    (chosen := results / "crossval_results_folds_0_1").mkdir()
+    (chosen / "postprocessing.pkl").write_bytes(b"never opened")
+    (tmp_path / "model.onnx").unlink()
+    assert "not safe to open" in refusal(results)
+    content = {"postprocessing_fns": [function.__name__ for function in functions], "postprocessing_kwargs": steps}
+    (chosen / "postprocessing.json").write_text(json.dumps(content | {"postprocessing_fns": ["mine"] * 4}))
+    assert "not nnU-Net's own" in refusal(results)
+    (chosen / "postprocessing.json").write_text(json.dumps(content))
+    expected = apply_postprocessing(raw, functions, steps)
+    assert np.array_equal(exported(), expected) and not np.array_equal(raw, expected)
 
 
 def test_pictures_have_no_orientation(results):

@@ -59,6 +59,21 @@ def loss_and_gradient(trainer, target):
     return loss.item(), logits[0].grad
 
 
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_an_organ_that_a_case_is_not_labelled_for_is_not_taught_as_background(kind):
+    prepare("2d", labels=ORGANS | {"not_labelled": {f"case_{n}": ["Spleen"] for n in (0, 1)}})
+    trainer = started(kind, "2d")
+    batch = next(trainer.dataloader_train)
+    for scale in as_list(batch["target"]):
+        scale[scale == 4] = 0
+    assert np.isfinite(trainer.train_step(batch)["loss"])
+    _, gradient = loss_and_gradient(trainer, batch["target"])
+    background = as_list(batch["target"])[0][:, 0] == 0
+    # Where the mask says nothing, spleen is as welcome as background.
+    assert torch.equal(gradient[:, 4][background].sign(), gradient[:, 0][background].sign())
+    assert gradient[:, 4][background].mean() < 0
+
+
 def test_the_loss_is_nnunets_plus_theta1_times_the_shape_loss():
     class Tuned(SGUNetTrainer):
         delta, theta1, theta2 = 0.5, 3.0, 0.2
@@ -136,8 +151,11 @@ def test_a_resumed_run_takes_the_same_steps(kind, tmp_path, monkeypatch):
     first.save_checkpoint(str(path))
     first.current_epoch += 1
     assert torch.load(path, weights_only=True)["trainer_name"] == kind.__name__
+    for variable in ("SGUNET_EPOCHS", "SGUNET_STEPS_PER_EPOCH"):  # as in a new shell
+        monkeypatch.delenv(variable)
     second = new_trainer(kind, "2d")
     second.load_checkpoint(str(path))
+    assert (second.num_epochs, second.num_iterations_per_epoch, second.num_val_iterations_per_epoch) == (2, 3, 1)
     batch = next(first.dataloader_train)
     for trainer in (first, second):
         torch.manual_seed(0)

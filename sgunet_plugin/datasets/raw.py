@@ -37,6 +37,7 @@ class _Description(msgspec.Struct):
     dataset: dict[str, _ListedCase] | None = None
     licence: Any = None
     license: Any = None
+    not_labelled: dict[str, list[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class RawDataset:
     cases: dict[str, tuple[list[Path], Path]]  # images and mask, by name
     splits: list[Split] | None
     licence: str | None
+    not_labelled: dict[str, frozenset[int]]  # the labels that a case's mask says nothing about
 
 
 def read_dataset(folder: Path) -> RawDataset:
@@ -65,6 +67,7 @@ def read_dataset(folder: Path) -> RawDataset:
         ]:
             raise InputError("channel_names must be numbered 0, 1, 2 and so on")
         labels = plain_labels(description.labels)
+        not_labelled = unknown_labels(description.not_labelled, labels)
     channels = [
         "CT" if name.strip().upper() == "CT" else name.strip() for _, name in sorted(description.channel_names.items())
     ]
@@ -74,8 +77,18 @@ def read_dataset(folder: Path) -> RawDataset:
             raise InputError(f"case {name}: it has {len(images)} images, but {path} lists {len(channels)} channels")
     if not cases or description.numTraining not in (None, len(cases)):
         raise InputError(f"{path}: numTraining is {description.numTraining}, but {len(cases)} cases were found")
-    licence = description.licence or description.license
-    return RawDataset(folder, channels, labels, cases, _read_splits(folder, cases), licence and str(licence))
+    for name in sorted(not_labelled.keys() - cases.keys()):
+        raise InputError(f"{path}: not_labelled lists case {name}, which the dataset lacks; correct the name")
+    licence, splits = description.licence or description.license, _read_splits(folder, cases)
+    return RawDataset(folder, channels, labels, cases, splits, licence and str(licence), not_labelled)
+
+
+def unknown_labels(listed: dict[str, list[str]], labels: dict[str, int]) -> dict[str, frozenset[int]]:
+    """The values of the labels that `not_labelled` names for each case."""
+    values = {canonical_name(name): value for name, value in labels.items()}
+    for name in (name for names in listed.values() for name in names if canonical_name(name) not in values):
+        raise InputError(f"not_labelled names {name!r}, which is not one of its labels; correct the name")
+    return {case: frozenset(values[canonical_name(name)] for name in names) for case, names in listed.items()}
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sgunet_plugin.datasets.inner_labels import Inner, inner_labels
+from sgunet_plugin.datasets.patients import patient_of
 from sgunet_plugin.datasets.raw import RawDataset, read_dataset
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.io import list_volumes, volume_stem
@@ -25,7 +27,7 @@ Paths = Sequence[str | Path]
 
 @dataclass(frozen=True)
 class Case:
-    """`classes` takes each value that the mask may hold to a network output.
+    """`classes` takes each value that the mask may hold to a network output, after `inner` ones join their organs.
 
     `known` are the outputs that the mask shows. Any other may be in the scan, unlabelled.
     An `extra` case is of another kind than the model's: it shapes no plan, and is never validated on.
@@ -37,6 +39,7 @@ class Case:
     known: frozenset[int]
     classes: Mapping[int, int] = field(default_factory=lambda: {0: 0})
     extra: bool = False
+    inner: Sequence[Inner] = ()
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,10 @@ def select(
         raise InputError(f"--train_on_all names {name!r}; use {', '.join(map(_name, own))}")
     split = [dataset for dataset in own if _name(dataset) not in whole]
     train_names, validation_names = _split(split, fold if split else "all")
-    train_names |= {name for dataset in own if dataset not in split for name in dataset.cases} - validation_names
+    validated = set(map(patient_of, validation_names))
+    unseen = {name for d in (*own, *extras) if d not in split for name in d.cases if patient_of(name) not in validated}
+    train_names |= {name for dataset in own if dataset not in split for name in dataset.cases} & unseen
+    _check_held_out(own, train_names | unseen)
     cases = [_cases(dataset, outputs, name_dataset=len(own) > 1) for dataset in own]
     train = [[case for name, case in some.items() if name in train_names] for some in cases]
     if not any(train):
@@ -98,7 +104,7 @@ def select(
         "extra": [
             Source(
                 _name(dataset),
-                [replace(c, extra=True) for n, c in _cases(dataset, outputs).items() if n not in validation_names],
+                [replace(c, extra=True) for n, c in _cases(dataset, outputs).items() if patient_of(n) not in validated],
             )
             for dataset in extras
         ],
@@ -146,8 +152,9 @@ def _checked_outputs(
 def _cases(
     dataset: RawDataset, outputs: Sequence[tuple[str, Sequence[str]]], name_dataset: bool = True
 ) -> dict[str, Case]:
+    """Less any case that is labelled for none of the outputs."""
     by_name = {canonical_name(name): value for name, value in dataset.labels.items()}
-    classes, known = dict.fromkeys([0, *dataset.labels.values()], 0), set()
+    merged: dict[int, int] = {}
     for output, (name, sources) in enumerate(outputs, 1):
         values = [dataset.labels.get(source, by_name.get(canonical_name(source))) for source in sources]
         if not any(values):  # a dataset may have merged them itself
@@ -155,17 +162,18 @@ def _cases(
         if None in values:
             continue
         for value in filter(None, values):
-            if classes[value]:
+            if value in merged:
                 raise InputError(f"a label of {name!r} is used twice; each can go to one output")
-            classes[value] = output
-        known.add(output)
-    if not known:
+            merged[value] = output
+    if not merged:
         raise InputError(f"{dataset.folder}: it has none of the labels, only {', '.join(dataset.labels)}")
-    prefix = f"{_name(dataset)}/" * name_dataset
-    return {
-        name: Case(prefix + name, images, mask, frozenset(known), classes)
-        for name, (images, mask) in dataset.cases.items()
-    }
+    prefix, inner = f"{_name(dataset)}/" * name_dataset, tuple(inner_labels(dataset.labels, merged))
+    cases = {}
+    for name, (images, mask) in dataset.cases.items():
+        if known := frozenset(merged.values()) - {merged.get(value) for value in dataset.not_labelled.get(name, ())}:
+            classes = {v: merged[v] if merged.get(v) in known else 0 for v in (0, *dataset.labels.values())}
+            cases[name] = Case(prefix + name, images, mask, known, classes, inner=inner)
+    return cases
 
 
 def _unmasked(name: str, paths: Paths, channels: int, known: frozenset[int]) -> list[Source]:
@@ -199,6 +207,18 @@ def _weighted(own: list[Source], others: Mapping[str, list[Source]], weights: Ma
     return sources
 
 
+def _check_held_out(datasets: Sequence[RawDataset], train: set[str]) -> None:
+    """Unrelated datasets often share names, so only a patient who is known by two counts."""
+    trained = {patient_of(name): name for name in sorted(train)}
+    for folder in (folder for dataset in datasets if (folder := dataset.folder / "labelsTs").is_dir()):
+        for name in map(volume_stem, list_volumes(folder)):
+            if (twin := trained.get(patient_of(name), name)) != name:
+                raise InputError(
+                    f"case {twin} is for training, but is the same patient as {name} in {folder}; import LiTS and "
+                    "3Dircadb with --test-cases 5, or all with --test-cases 0"
+                )
+
+
 def _split(datasets: Sequence[RawDataset], fold: int | str) -> tuple[set[str], set[str]]:
     """Cases of one name are one patient, and stay on one side in every dataset."""
     if str(fold).lower() == "all":
@@ -208,10 +228,17 @@ def _split(datasets: Sequence[RawDataset], fold: int | str) -> tuple[set[str], s
         raise InputError(f"there is no fold {fold!r}; choose 0 to {folds - 1}, or all")
     given = [dataset.splits[int(fold)] for dataset in datasets if dataset.splits]
     train, validation = {n for split in given for n in split.train}, {n for split in given for n in split.val}
-    for name in sorted(train & validation):
-        raise InputError(f"case {name} is in train in one dataset and in val in another; make their splits agree")
-    rest = sorted({name for dataset in datasets if not dataset.splits for name in dataset.cases} - train - validation)
-    validation |= set(rest[int(fold) :: DEFAULT_FOLDS])
+    trained, validated = ({patient_of(name): name for name in sorted(names)} for names in (train, validation))
+    for patient in sorted(trained.keys() & validated.keys()):
+        twin = "" if trained[patient] == validated[patient] else f", as {validated[patient]}"
+        raise InputError(
+            f"case {trained[patient]} is in train in one dataset and in val in another{twin}; make their splits agree, "
+            "or name one of the two in --train_on_all"
+        )
+    rest = sorted({name for dataset in datasets if not dataset.splits for name in dataset.cases})
+    free = list(dict.fromkeys(p for p in map(patient_of, rest) if p not in trained and p not in validated))
+    chosen = {*validated, *free[int(fold) :: DEFAULT_FOLDS]}
+    validation |= {name for name in rest if patient_of(name) in chosen}
     if not validation and not given:
         raise InputError(f"there are too few cases for fold {fold} to validate on one; use --fold 0 or --fold all")
     return train | (set(rest) - validation), validation

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sgunet_plugin.datasets.inner_labels import join_organs
 from sgunet_plugin.datasets.selection import Case, Selection
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.imaging.io import read_mask, read_volume
@@ -49,6 +50,10 @@ def read_case(case: Case) -> tuple[list[Volume], Volume]:
             raise InputError(f"its {what} has {by(other.shape[::-1])} voxels, but its image {by(grid.shape[::-1])}")
         if not grid.matches(other):
             raise InputError(f"its {what} lies {grid.distance_to(other):.2g} mm from its image; put both on one grid")
+    if case.inner:
+        mask = replace(mask, voxels=mask.voxels.astype(np.uint16))
+    for inner in case.inner:
+        join_organs(mask, inner)
     classes = np.zeros(grid.shape, np.uint8)
     table = np.full(max(int(mask.voxels.max()), *case.classes) + 1, -1, np.int16)
     table[list(case.classes)] = list(case.classes.values())

@@ -32,7 +32,20 @@ def postprocess(margins: np.ndarray, placement: Placement, spec: ModelSpec) -> t
 
 
 def label_voxels(scores: Scores, spec: ModelSpec, threads: int) -> np.ndarray:
-    return paint(scores.margins, scores.weights, list(spec.names), threads, scores.overlap)
+    mask = paint(scores.margins, scores.weights, list(spec.names), threads, scores.overlap)
+    for values in spec.nnunet.keep_largest if spec.nnunet else ():
+        _keep_largest(mask, values)
+    return mask
+
+
+def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> None:
+    """As nnU-Net does it: by voxels on the scan's own grid, and with nothing to take a dropped piece's place."""
+    inside = np.isin(mask, values, kind="sort")
+    box = bounding_box(inside)
+    if inside[box].size:
+        pieces = cc3d.connected_components(np.ascontiguousarray(inside[box]))
+        sizes = np.bincount(pieces[inside[box]])
+        mask[box][inside[box] & (sizes < sizes.max())[pieces]] = 0
 
 
 def drop_pieces(margins: np.ndarray, labels: Sequence[Label], voxel_ml: float) -> frozenset[int]:

@@ -91,11 +91,13 @@ class NnunetRecipe(Record, frozen=True):
     """Crop, normalise and resample as nnU-Net does, instead of mapping each window to 0–1.
 
     With `keep_slices` the first axis is not resampled. With `regions`, the last label to beat the background wins.
+    Then, for each group of values in `keep_largest` in turn, only the largest piece of their union is kept.
     """
 
     normalisations: tuple[Normalisation, ...]
     keep_slices: bool = False
     regions: bool = False
+    keep_largest: Annotated[tuple[tuple[Annotated[int, Meta(ge=1, le=65535)], ...], ...], Meta(max_length=512)] = ()
 
 
 class ModelSpec(Record, frozen=True):

@@ -66,9 +66,7 @@ def list_scans(dataset_dir: Any, output_dir: Any, model: BundleModel) -> list[di
         if count > 1:
             raise InputError(f"{source}: {count} scans are called {stem}, so their masks would clash; rename one")
     for file in files:
-        check_output(mask := _mask_path(file, output_dir), [file])
-        if mask.exists() and read_volume(mask).names != spec.names:  # such as a dataset's own label
-            raise InputError(f"{mask}: it would be replaced, and is not this model's mask; choose another --output_dir")
+        check_output(_mask_path(file, output_dir), [file])
     return [{"image": str(file)} for file in files]
 
 

@@ -11,6 +11,8 @@ from monai.inferers import Inferer
 from torch import nn
 
 from sgunet_plugin.datasets.survey import survey
+from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.inference.model import Model
 from sgunet_plugin.monai_bundle.config import entry_point, read_settings
 from sgunet_plugin.monai_bundle.writing import write_bundle
 from sgunet_plugin.nn.registry import build_network
@@ -53,4 +55,8 @@ def run_evaluation(model: str) -> None:
         )
         settings.require("dataset_dir", "output_dir")
         selection = select_cases(settings, taught=[name for names in settings.labels.values() for name in names])
+        own = {canonical_name(name) for name in Model(model).spec.names.values()}
+        shared = {name: [name] for name in selection.labels.values() if canonical_name(name) in own}
+        if shared and not settings.labels:  # so that an organ includes the tumours that the model has no output for
+            selection = select_cases(msgspec.structs.replace(settings, labels=shared))
         evaluate(model, selection, survey(selection), Path(str(settings.output_dir)))

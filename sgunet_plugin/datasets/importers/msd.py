@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from sgunet_plugin.datasets import raw
+from sgunet_plugin.datasets.importers import lits
 from sgunet_plugin.datasets.importers.alignment import UNCONFIRMED, aligned
 from sgunet_plugin.datasets.importers.niftis import read_channels, read_labels
 from sgunet_plugin.datasets.importers.published import Content, Published
@@ -16,6 +17,8 @@ from sgunet_plugin.imaging.io import volume_stem
 
 #: One folder down and no further, so that a list cannot point outside the task.
 File = Annotated[str, msgspec.Meta(pattern=r"^(\./)?\w{1,40}/\w[\w.-]{0,50}\.nii(\.gz)?\Z")]
+#: The liver task is LiTS, with its numbers and its faults.
+LITS_CASES = 131
 
 
 class _Listed(msgspec.Struct):
@@ -45,6 +48,8 @@ def find(source: Path) -> Published:
             raise InputError("two labels have one name; give each its own")
         raw.plain_labels({name: value for value, name in enumerate(labels, 1)})
         listed = [(case.image, source / case.label) for case in task.training]
+        is_lits = channels == ["CT"] and labels == ["liver", "cancer"]
+        numbers = {f"liver_{n}": n for n in range(LITS_CASES if is_lits else 0)}
         cases, left_out, seen = {}, {}, set()
         for image, mask in [*listed, *((image, None) for image in task.test)]:
             name = volume_stem(source / image)
@@ -52,13 +57,16 @@ def find(source: Path) -> Published:
                 raise InputError(f"it lists case {name} twice; remove one")
             seen.add(name.casefold())
             if (source / image).is_file() and (mask is None or mask.is_file()):
-                cases[name] = partial(_read, source / image, mask, len(channels), len(labels))
+                cases[name] = partial(_read, source / image, mask, len(channels), len(labels), numbers.get(name))
             elif mask is None:
                 left_out[name] = "left out, being listed as a test image but absent"
             else:
                 raise InputError(f"the image or mask of case {name} is missing; unpack the task again")
     patients = [volume_stem(source / image) for image, _ in listed]
-    return Published(channels, labels, task.licence, cases, patients, test_share=0, folds=5, left_out=left_out)
+    repeated = lits.repeated_patients({n: name for name, n in numbers.items() if name in patients})
+    return Published(
+        channels, labels, task.licence, cases, patients, test_share=0, folds=5, left_out=left_out, same_patient=repeated
+    )
 
 
 def _in_order(names: dict[int, str], key: str) -> list[str]:
@@ -67,7 +75,9 @@ def _in_order(names: dict[int, str], key: str) -> list[str]:
     return [names[number] for number in sorted(names)]
 
 
-def _read(image: Path, mask: Path | None, channels: int, highest: int, notes: list[str]) -> Content:
+def _read(
+    image: Path, mask: Path | None, channels: int, highest: int, in_lits: int | None, notes: list[str]
+) -> Content:
     scans = read_channels(image, channels)
     if mask is None:
         return scans, None
@@ -77,4 +87,4 @@ def _read(image: Path, mask: Path | None, channels: int, highest: int, notes: li
         if UNCONFIRMED in notes:
             raise InputError(f"{mask}: its header is not its image's, nor do its edges fit; put both on one grid")
         notes.append("gave the mask its scan's geometry, as the two headers differ")
-    return scans, labels
+    return (scans, labels) if in_lits is None else lits.restored(in_lits, scans[0], labels, notes)

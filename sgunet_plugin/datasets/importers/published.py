@@ -24,6 +24,7 @@ class Published:
     """A dataset as its publisher lays it out. A case's reader takes a list, to which it adds notes for the user.
 
     `patients` are the labelled ones, and are what is split. Some may have no case, being only in another sequence.
+    A case that `same_patient` lists goes wherever the patient that it names goes.
     """
 
     channels: list[str]
@@ -35,6 +36,12 @@ class Published:
     folds: int
     held_out_first: Collection[str] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)  # the reason, by case
+    same_patient: Mapping[str, str] = field(default_factory=dict)
+    not_labelled: Mapping[str, Collection[str]] = field(default_factory=dict)  # the labels that a case's mask omits
+
+    def cases_of(self, patients: Iterable[str]) -> list[str]:
+        wanted = set(patients)
+        return sorted(name for name in self.cases if self.same_patient.get(name, name) in wanted)
 
 
 def list_files(source: Path) -> list[Source]:

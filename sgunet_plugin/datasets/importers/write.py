@@ -6,14 +6,16 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from nibabel.orientations import aff2axcodes
 
 from sgunet_plugin.datasets.importers.published import Published
 from sgunet_plugin.datasets.importers.splits import split_patients
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import atomic_folder, write_text
-from sgunet_plugin.imaging.dicom.regular import on_regular_grid
+from sgunet_plugin.imaging.dicom.regular import on_regular_grid, without_tilt
 from sgunet_plugin.imaging.io import write_volume
 from sgunet_plugin.imaging.organs import ABNORMAL_STRUCTURE, coding
+from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.progress import map_cases
 
 
@@ -24,7 +26,7 @@ def write_dataset(
     if whole_organ and [coding(name).category == ABNORMAL_STRUCTURE for name in dataset.labels] != [False, True]:
         raise InputError(f"--whole-organ needs an organ and its tumours, not {', '.join(dataset.labels)}; leave it out")
     training, folds = split_patients(dataset, test_cases)
-    description = {
+    description: dict[str, object] = {
         "channel_names": dict(enumerate(dataset.channels)),
         "labels": {name: n for n, name in enumerate(["background", *dataset.labels[: 1 if whole_organ else None]])},
         "numTraining": len(training),
@@ -35,16 +37,21 @@ def write_dataset(
     notes = {name: [reason] for name, reason in dataset.left_out.items()}
     with atomic_folder(folder) as partial:
         done = map_cases(lambda n: _write_case(dataset, n, parts[n], partial, whole_organ), parts, threads, "Importing")
-        notes |= zip(parts, done, strict=True)
-        if len(training) > 1:
+        notes |= {name: own for name, (own, _) in zip(parts, done, strict=True)}
+        if len({order for _, order in done}) > 1:  # nnU-Net's usual reader would mix up left and right
+            description["overwrite_image_reader_writer"] = "SimpleITKIOWithReorient"
+        if not_labelled := {name: [*dataset.not_labelled[name]] for name in training if dataset.not_labelled.get(name)}:
+            description["not_labelled"] = not_labelled
+        if len(folds) > 1 and len(training) > 1:
             write_text(partial / "splits_final.json", json.dumps(msgspec.to_builtins(folds), indent=2))
         write_text(partial / "dataset.json", json.dumps(description, indent=2))
-    labelled = len(parts.keys() & dataset.patients)
+    labelled = len(dataset.cases_of(dataset.patients))
     counts = f"{len(training)} for training, {labelled - len(training)} held out, {len(parts) - labelled} unlabelled"
     return f"{folder}: {counts}", _by_note(notes)
 
 
-def _write_case(dataset: Published, name: str, part: str, folder: Path, whole_organ: bool) -> list[str]:
+def _write_case(dataset: Published, name: str, part: str, folder: Path, whole_organ: bool) -> tuple[list[str], tuple]:
+    """Returns its notes and its voxel order."""
     notes: list[str] = []
     with blaming(f"case {name}"):
         scans, labels = dataset.cases[name](notes)
@@ -56,8 +63,16 @@ def _write_case(dataset: Published, name: str, part: str, folder: Path, whole_or
         if scans[0].grid.slice_positions is not None:
             notes.append("repeated slices to even out the gaps, since NIfTI holds only a regular grid")
         for stem, volume in volumes.items():
-            write_volume(on_regular_grid(volume), folder / f"{stem}.nii.gz")
-    return notes
+            even = on_regular_grid(volume)
+            square = without_tilt(even, 0 if stem.startswith("labels") else _darkest(even))
+            write_volume(square, folder / f"{stem}.nii.gz")
+        if square is not even:
+            notes.append("shifted each tilted slice by whole pixels, since ITK cannot read a sheared NIfTI")
+    return notes, aff2axcodes(square.grid.affine)
+
+
+def _darkest(scan: Volume) -> float:
+    return (np.nanmin if scan.slope > 0 else np.nanmax)(scan.voxels[len(scan.voxels) // 2])
 
 
 def _by_note(notes: dict[str, list[str]]) -> list[str]:

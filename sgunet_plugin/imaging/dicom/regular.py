@@ -47,13 +47,18 @@ def _is_tilted(grid: Grid) -> bool:
     return bool(abs(_drift(grid)).max() * (grid.shape[0] - 1) > 0.5)
 
 
-def _unsheared(mask: Volume) -> Volume:
+def without_tilt(volume: Volume, fill: float) -> Volume:
+    """A scan or mask on a grid with no shear. `fill` is the stored value for the corners that this adds."""
+    return _unsheared(volume, fill) if _is_tilted(volume.grid) else volume
+
+
+def _unsheared(mask: Volume, fill: float = 0) -> Volume:
     """Each slice stays in its plane and moves by whole pixels, so that every organ keeps its volume."""
     count, rows, columns = mask.grid.shape
     drift = _drift(mask.grid)
     shifts = np.outer(range(count), drift).round().astype(int)
     first, growth = shifts.min(0), np.ptp(shifts, axis=0).tolist()
-    voxels = np.zeros(check_size((columns + growth[1], rows + growth[0], count)), mask.voxels.dtype)
+    voxels = np.full(check_size((columns + growth[1], rows + growth[0], count)), fill, mask.voxels.dtype)
     for target, plane, (row, column) in zip(voxels, mask.voxels, shifts - first, strict=True):
         target[row : row + rows, column : column + columns] = plane
     to_sheared = np.eye(4)
