@@ -49,11 +49,11 @@ def holds_work(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def set_aside(file: Path, folder: Path | None = None) -> Path:
-    """Move it below `folder`, or its own. Its new place is named for its content, so it replaces nothing but a copy."""
+def set_aside(file: Path, folder: Path | None = None, group: str | None = None) -> Path:
+    """Move it into `set_aside/GROUP` in `folder`, or in its own. There it replaces nothing but a copy."""
     folder, content = folder or file.parent, digest(file)
-    target = folder / SET_ASIDE_FOLDER / content[:8] / file.relative_to(folder)
-    while target.exists() and digest(target) != content:  # it was edited there
+    target = folder / SET_ASIDE_FOLDER / (group or content[:8]) / file.relative_to(folder)
+    while target.exists() and digest(target) != content:
         target = target.parent / content[:8] / file.name
     target.parent.mkdir(parents=True, exist_ok=True)
     return file.replace(target)

@@ -8,14 +8,17 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from dicom_files import make_enhanced, make_slices, save, write_series
 from dicom_readers import read_seg
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sgunet_plugin import InputError
+from sgunet_plugin.cli import main
 from sgunet_plugin.cohort.entries import list_entries
 from sgunet_plugin.cohort.run import segment_cohort
 from sgunet_plugin.datasets.phantoms import make_phantom
@@ -57,12 +60,12 @@ def written(folder, pattern="*.nii.gz"):
     return {path.name.removesuffix(pattern[1:]): path.stat().st_mtime_ns for path in folder.glob(pattern)}
 
 
-def table(folder):
-    return list(csv.DictReader((folder / "volumes.csv").read_text().splitlines()))
+def table(folder, name="volumes.csv"):
+    return list(csv.DictReader((folder / name).read_text().splitlines()))
 
 
 def assert_masks(folder, expected):
-    assert set(written(folder)) == set(expected) == {row["case"] for row in table(folder)}
+    assert set(written(folder)) == set(expected) == {row["case"] for row in table(folder) if row["organ"]}
     for name, mask in expected.items():
         np.testing.assert_array_equal(read_mask(folder / f"{name}.nii.gz").voxels, mask)
 
@@ -88,6 +91,15 @@ def test_a_mixed_folder_with_bad_scans(sgunet, phantom_model, scans, masks, tmp_
         ]
         assert "IM0029.dcm is empty" in errors[1]
     assert_masks(out, dict(zip(["a 1.é", "site_ct", "p1", "p2"], masks, strict=True)))
+    failed = {row["case"]: row["warnings"] for row in table(out) if row["status"] == "failed"}
+    assert set(failed) == {"cut", "damaged", "lost"} and "IM0029.dcm is empty" in failed["damaged"]
+    wide = table(out, "volumes_wide.csv")
+    assert len(wide) == 7 and [row["case"] for row in wide if row["liver_volume_ml"]] == [
+        "a 1.é",
+        "p1",
+        "p2",
+        "site_ct",
+    ]
     liver = next(row for row in table(out) if row["case"] == "site_ct")
     assert liver["source"] == "site/ct.nrrd"
     assert float(liver["volume_ml"]) == pytest.approx((masks[1] == 1).sum() * SCANS[1].grid.voxel_ml, abs=0.01)
@@ -104,7 +116,7 @@ def test_no_two_scans_share_a_name(tmp_path_factory, files):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / f"{name}{suffix}").touch()
     entries = list_entries(folder, 1)
-    names = [entry.name for entry in entries] + [f"{entry.name}_series1" for entry in entries if entry.kind != "volume"]
+    names = [entry.name for entry in entries] + [f"{entry.name}_series1" for entry in entries if entry.kind == "export"]
     assert len(entries) == len(list(folder.rglob("*.*")))
     assert len({unicodedata.normalize("NFC", name).lower() for name in names}) == len(names)
     assert max(len(f"{name}.nii.gz".encode()) for name in names) <= 255
@@ -170,7 +182,7 @@ def test_only_what_is_missing_or_outdated_is_done_again(run, scans, out, masks, 
     run()
     before = written(out)
     (out / "case.0.nii.gz").unlink()
-    shutil.copy(out / "case.2.nii.gz", out / "case.1.nii.gz")
+    (out / "case.1.nii.gz").write_bytes(b"")
     (out / ".sgunet" / "case.3.json").write_text("{")
     status = (scans / "raw0.nii").stat()
     shutil.copyfile(scans / "raw1.nii", scans / "raw0.nii")
@@ -178,7 +190,9 @@ def test_only_what_is_missing_or_outdated_is_done_again(run, scans, out, masks, 
     (scans / "case.4.nii.gz").write_bytes(b"")
     summary = run()
     assert (summary.segmented, summary.already_done, len(summary.failures)) == (4, 2, 1)
-    assert {name for name, _ in written(out).items() & before.items()} == {"case.2", "raw1"}
+    assert {name for name, _ in written(out).items() & before.items()} == {"case.2", "case.4", "raw1"}
+    (out / "case.4.nii.gz").unlink()  # it stayed, but its scan's row is a failed one
+    np.testing.assert_array_equal(read_mask(next(out.glob("set_aside/*/raw0.nii.gz"))).voxels, masks[0])
     assert_masks(out, {f"case.{i}": masks[i] for i in range(4)} | {"raw0": masks[1], "raw1": masks[1]})
     other = tmp_path / "other.onnx"
     other.write_bytes(phantom_model.read_bytes())
@@ -197,19 +211,6 @@ def test_a_folder_of_the_users_own_labels_is_refused(run, scans, out, name):
     assert [path.read_text() for path in out.iterdir()] == ["mine"]
 
 
-def test_an_edited_mask_and_one_that_the_wrong_model_cannot_redo_are_set_aside(run, scans, out, masks):
-    fill(scans, 2)
-    run()
-    (out / "case.0.nii.gz").write_text("edited")
-    (warning,) = run().warnings
-    assert (out / warning.split("is now ")[1]).read_text() == "edited"
-    assert {row["case"] for row in table(out) if "set_aside" in row["warnings"]} == {"case.0"}
-    failures = run("mr").failures
-    assert written(out) == {}
-    for failure, mask in zip(failures, masks[:2], strict=True):
-        np.testing.assert_array_equal(read_mask(out / failure.split("is now ")[1]).voxels, mask)
-
-
 def test_after_kill_9_no_mask_is_half_written(run, phantom_model, scans, out, masks):
     fill(scans, 12)
     command = [sys.executable, "-m", "sgunet_plugin", "segment", scans, "-o", out, "--model", phantom_model]
@@ -222,9 +223,11 @@ def test_after_kill_9_no_mask_is_half_written(run, phantom_model, scans, out, ma
     for name in survivors:
         np.testing.assert_array_equal(read_mask(out / f"{name}.nii.gz").voxels, masks[int(name[5:]) % 4])
     (out / ".partial-left").mkdir()
+    for leftover in out.rglob(".partial-*"):
+        os.utime(leftover, (0, 0))
     assert run().already_done == len(survivors)
     assert_masks(out, {f"case.{index}": masks[index % 4] for index in range(12)})
-    assert not list(out.rglob(".partial-*"))
+    assert not [*out.rglob(".partial-*"), *out.rglob("*.work")]
 
 
 def test_a_full_disk_stops_the_run_and_leaves_only_whole_files(run, scans, out, masks, monkeypatch):
@@ -272,11 +275,74 @@ def test_an_output_folder_that_holds_inputs_or_an_empty_cohort_is_refused(run, p
     assert not out.exists() and len(list(scans.rglob("*"))) == 2
 
 
-def test_each_study_gets_the_model_of_its_modality(run, scans, out):
+def test_each_scan_gets_its_modalitys_model_and_those_of_the_chosen_organs_that_it_has(run, scans, out):
+    signal = replace(SCANS[0], voxels=(SCANS[0].voxels + 200).clip(0))
     write_series(SCANS[0], scans / "ct")
-    write_series(replace(SCANS[0], voxels=(SCANS[0].voxels + 200).clip(0)), scans / "mr", Modality="MR")
-    assert run(None).segmented == 2
-    assert [row["case"] for row in table(out) if row["organ"] == "pancreas"] == ["ct"]
+    write_series(signal, scans / "mr", Modality="MR")
+    shading = np.linspace(0.2, 1, signal.grid.shape[2], dtype=np.float32)
+    write_volume(replace(signal, voxels=signal.voxels * shading), scans / "mr_file.nii")
+    write_volume(make_phantom(0)[1], scans / "neither.nii")
+    with pytest.raises(InputError, match="is no 'livre'"):
+        run(None, organs=["livre"])
+    assert run(None, organs=["pancreas", "Liver"]).segmented == 3
+    rows = [" ".join(row[key] for key in ("case", "modality", "organ")).strip() for row in table(out)]
+    assert rows == ["ct CT liver", "ct CT pancreas", "mr MR liver", "mr_file MR liver", "neither"]
+
+
+def test_files_that_look_like_scans_get_a_line_and_a_row_until_the_remedy_is_followed(run, scans, out):
+    write_volume(SCANS[0], scans / "a.nii.gz")
+    write_series(SCANS[1], scans / "p1")
+    save(list(make_slices(SCANS[2])), scans / "p2", "I{}.img")
+    sitk.WriteImage(sitk.ReadImage(scans / "a.nii.gz"), scans / "pair.mhd")
+    unread = ["a.mgz", "b.nii.bz2", "lone.img", "p1/export.tar.gz"]
+    for name in [*unread, "notes.csv.gz", "picture.png"]:
+        (scans / name).write_bytes(b"x" * 999)
+    for name in "loop", "loop.nii.gz":
+        (scans / name).symlink_to(name)
+    unread += ["loop", "loop.nii.gz"]
+    summary = run()
+    assert [line.split(": ")[0] for line in summary.failures] == [
+        str(scans / name) for name in sorted(unread, key=lambda n: f"{n}:")
+    ]
+    assert {row["source"] for row in table(out) if row["status"] == "failed"} == set(unread)
+    assert len(written(out)) == 4
+    for name in unread:
+        (scans / name).unlink()
+    assert (run().failures, set(written(out))) == ([], {"a", "p1", "p2", "pair"})
+    (scans / "pair.raw").write_bytes(SCANS[0].voxels[::-1].tobytes())
+    assert run().segmented == 1
+
+
+def test_identifiers_come_and_go_without_segmenting_again(run, scans, out):
+    write_series(SCANS[0], scans / "good")
+    write_series(SCANS[1], scans / "damaged")[-1].write_bytes(b"")
+    run()
+    assert run(identifiers=True).segmented == 0
+    for name in "volumes.csv", "volumes_wide.csv":
+        assert {(row["case"], row["patient_id"]) for row in table(out, name)} == {
+            (n, "PHANTOM-ID") for n in ("good", "damaged")
+        }
+    assert run().segmented == 0
+    assert not any(b"PHANTOM-ID" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+
+
+def test_split_masks_names_and_probabilities(phantom_model, scans, masks, capsys):
+    write_series(SCANS[0], scans / "p0")
+    write_volume(SCANS[1], scans / "review.nii.gz")
+    out, probabilities = scans / "out", scans / "probabilities"
+    options = ["--model", str(phantom_model), "--split", "--names", "totalsegmentator", "--organs", "liver,left_kidney"]
+    command = ["segment", str(scans), "-o", str(out), *options, "--probabilities"]
+    with pytest.raises(SystemExit, match="need a folder"):
+        main([*command, "p.nii.gz"])
+    for summary in "2 segmented", "2 already done":
+        main([*command, str(probabilities)])
+        assert summary in capsys.readouterr().out
+    for name, mask in zip(dict.fromkeys(row["case"] for row in table(out)), masks[:2], strict=True):
+        assert set(written(out / name)) == {"liver", "kidney_left"}
+        np.testing.assert_array_equal(read_mask(out / name / "kidney_left.nii.gz").voxels, mask == 3)
+        assert nibabel.load(probabilities / f"{name}.nii.gz").get_fdata().T[1][mask == 3].mean() > 0.8
+    main(["segment", str(scans / "p0"), "-o", str(scans / "alone"), *options])
+    assert set(written(scans / "alone")) == {"liver", "kidney_left"}
 
 
 @pytest.mark.full

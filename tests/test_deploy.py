@@ -70,7 +70,11 @@ def test_the_app_writes_the_commands_seg_for_a_scan_with_every_trap_of_the_sdk(a
     first.RescaleIntercept = -2048
     first.save_as(paths[0])
     result = app("-i", "in", "-o", "out", "-m", phantom_model)
-    assert result.returncode == 0 and result.stderr.count("\n") == 1 and "slices may be missing" in result.stderr
+    assert (
+        result.returncode == 0
+        and result.stderr.startswith("warning: in: ")
+        and "slices may be missing" in result.stderr
+    )
     with pytest.warns(UserWarning):
         segment(tmp_path / "in", phantom_model, tmp_path / "command.dcm")
     (seg,) = (tmp_path / "out").iterdir()

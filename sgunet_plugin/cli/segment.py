@@ -36,14 +36,22 @@ def run(options: argparse.Namespace) -> None:
     from sgunet_plugin.threads import checked_threads
 
     os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = str(checked_threads(options.threads))
-    (_run_cohort if _is_cohort(options.input, options.output) and not options.split else _run_one)(options)
+    (_run_cohort if _is_cohort(options) else _run_one)(options)
 
 
-def _is_cohort(source: Path, output: str) -> bool:
-    """Anything but one volume file, if the output is a folder."""
+def _is_cohort(options: argparse.Namespace) -> bool:
+    """Anything but one volume file, if the output is a folder. One study's split masks go straight into that folder."""
     from sgunet_plugin.imaging.io import volume_suffix
 
-    return _is_folder(output) and (source.is_dir() or not volume_suffix(source))
+    if not _is_folder(options.output) or (volume_suffix(options.input) and not options.input.is_dir()):
+        return False
+    if not options.split or options.shard or options.series == "all":
+        return True
+    from sgunet_plugin.cohort.entries import list_entries
+    from sgunet_plugin.cohort.receipts import STATE_FOLDER
+
+    first, *others = list_entries(options.input, 1)
+    return bool(others) or first.kind == "volume" or Path(options.output, STATE_FOLDER).exists()
 
 
 def _is_folder(output: str) -> bool:
@@ -77,25 +85,24 @@ def _run_one(options: argparse.Namespace) -> None:
 
 
 def _run_cohort(options: argparse.Namespace) -> None:
-    from sgunet_plugin.cohort.run import PAGE, segment_cohort
+    from sgunet_plugin.cohort.report import PAGE
+    from sgunet_plugin.cohort.run import segment_cohort
     from sgunet_plugin.reports.outputs import load_writer
 
     if options.preview:
         raise InputError(f"a cohort's previews go in {Path(options.output, PAGE)}; leave out --preview")
-    for name in ("probabilities", "organs", "names", "identifiers"):
-        if getattr(options, name):
-            raise InputError(f"--{name} is for one scan; give a file as the output, or leave it out")
     with no_garbage_collection():
         load_writer(options.format)
-    shared = {name: getattr(options, name) for name in ("shard", "series", "format", "volumes", "threads", "device")}
-    summary = segment_cohort(options.input, options.output, options.model, **shared, progress=True)
+    shared = {name: value for name, value in vars(options).items() if name not in ("command", "input", "preview")}
+    summary = segment_cohort(options.input, **shared, progress=True)
     for kind, lines in ("warning", summary.warnings), ("error", summary.failures):
         for line in lines:
             print(f"{kind}: {line}", file=sys.stderr)
-    print(f"{summary.segmented} segmented, {summary.already_done} already done, {len(summary.failures)} failed")
+    edited = f"{summary.edited} edited, " if summary.edited else ""
+    print(f"{summary.segmented} segmented, {summary.already_done} already done, {edited}{len(summary.failures)} failed")
     if summary.page:
-        print(f"Volumes: {summary.table}\nPreviews: {summary.page}")
+        print(f"Volumes: {summary.table}\nReview: {summary.page}")
     elif options.shard:
-        print("The last shard to finish writes the table and the page.")
+        print("Other shards have scans left to do. The last to finish writes the table and the page.")
     if summary.failures:
         raise SystemExit(1)

@@ -5,38 +5,49 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from unicodedata import normalize
 
-from sgunet_plugin.cohort.receipts import STATE_FOLDER
+from sgunet_plugin.cohort.receipts import PICTURE_FOLDER, STATE_FOLDER
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.guard import SET_ASIDE_FOLDER
 from sgunet_plugin.imaging.dicom.sources import Source, walk_folders
-from sgunet_plugin.imaging.io import volume_stem, volume_suffix
+from sgunet_plugin.imaging.io import WRITTEN_SUFFIXES, volume_stem, volume_suffix
 from sgunet_plugin.inference.channels import channel_files, first_channel_files
 from sgunet_plugin.inference.scans import Scan, dicom_name
 
 #: File systems take 255 bytes, and a name still gets a series, a digest and a suffix.
 MAX_NAME_BYTES = 220
+#: The second file of a header such as `.mhd` or `.hdr`.
+VOXEL_FILE = re.compile(r"(?is)(.*)\.(img|z?raw)(\.gz)?")
+#: Files that a user would expect to be segmented. Pictures, which often lie beside scans, are not among them.
+ARCHIVE = re.compile(r"(?i)\.(tar|tgz|tbz2?|txz|7z|rar|iso|(tar|nii|nrrd|mha|dcm|dicom|ima)\.(gz|bz2|xz|zst))$")
+OTHER_FORMAT = re.compile(r"(?i)\.(mg[hz]|mnc|np[yz]|h5|hdf5|mif|gipl|vt[ik]|par|brik|img|z?raw)(\.gz)?$")
 
 
 @dataclass(frozen=True)
 class Entry:
     """The unit that is sharded and resumed: a volume with its channels, a DICOM study, or a whole zip or DICOM file.
 
+    An `unread` one is a file that looks like a scan, but cannot be read as one.
     Paths are kept as text, because a cohort may have a million files.
     """
 
     name: str
     origin: Path
-    kind: Literal["volume", "study", "export"]
+    kind: Literal["volume", "study", "export", "unread"]
     paths: list[str]
 
     def scans(self, choice: str | None) -> Iterator[Scan | InputError]:
         """Each scan to segment, and the reason for each that is left out."""
         if self.kind == "volume":
             yield Scan(self.name, self.origin, [self.origin])
+            return
+        if self.kind == "unread":
+            yield InputError(_why_unread(self.origin) or "it has changed; run again")
             return
         from sgunet_plugin.imaging.dicom.series import choose_series, numbered, survey, usable_series
         from sgunet_plugin.imaging.dicom.stacks import group_by
@@ -59,6 +70,8 @@ def list_entries(root: Path, channels: int) -> list[Entry]:
     """At least one, by name. Every shard gets the same list."""
     if not root.exists():
         raise InputError(f"{root}: no such file or folder; check the path")
+    if root.is_file() and (cause := _why_unread(root)):
+        raise InputError(f"{root}: {cause}")
     entries = list(_walk(root, channels)) if root.is_dir() else [Entry(dicom_name(root), root, "export", [str(root)])]
     if not entries:
         raise InputError(f"{root}: it holds no NIfTI, NRRD, MHA or DICOM scan; give the folder that does")
@@ -70,21 +83,46 @@ def _walk(root: Path, channels: int) -> Iterator[Entry]:
     studies: dict[object, list[str]] = defaultdict(list)
     others: list[Entry] = []
     for files in walk_folders(root, unlistable.append, STATE_FOLDER):
-        volumes = [file for file in files if volume_suffix(file)]
+        volumes: dict[Path, list[Path]] = {file: [] for file in files if volume_suffix(file)}
+        headers = {volume_stem(file): file for file in volumes if volume_suffix(file) not in WRITTEN_SUFFIXES}
+        for file in files if headers else ():
+            if (match := VOXEL_FILE.fullmatch(file.name)) and match[1] in headers:
+                volumes[headers[match[1]]].append(file)
         zips = [file for file in files if file.suffix.lower() == ".zip"]
-        firsts = set(first_channel_files(volumes[0].parent, channels)) if volumes else set()
-        others += [_volume_entry(file, root, channels) for file in volumes if file in firsts]
+        firsts = set(first_channel_files(files[0].parent, channels)) if volumes else set()
+        others += [_volume_entry(file, volumes[file], root, channels) for file in volumes if file in firsts]
         others += [Entry(_name(file.with_suffix(""), root), file, "export", [str(file)]) for file in zips]
-        if rest := set(files) - {*volumes, *zips}:
+        rest = set(files).difference(volumes, zips, *volumes.values())
+        # A broken link stays with its folder's study, if there is one, since it may be a lost slice.
+        if maybe_dicom := sorted(file for file in rest if not _other_format(file)):
             from sgunet_plugin.imaging.dicom.studies import split_by_study
 
-            for study, own in split_by_study(sorted(rest)).items():
+            for study, own in split_by_study(maybe_dicom).items():
                 studies[study] += map(str, own)
+                rest -= set(own)
+        others += [Entry(_name(file, root), file, "unread", [str(file)]) for file in rest if _why_unread(file)]
     # Surveying such a folder fails in the same way, and so reports it.
     others += [Entry(_name(Path(e.filename), root), Path(e.filename), "export", [e.filename]) for e in unlistable]
     yield from others
     if studies:
         yield from _study_entries(studies.values(), others, root)
+
+
+def _why_unread(file: Path) -> str | None:
+    return _other_format(file) if file.exists() else "it is a link that leads to no file; correct or remove it"
+
+
+def _other_format(file: Path) -> str | None:
+    if ARCHIVE.search(file.name):
+        return "it is packed in a way that is not read; unpack it, and move the original out of the folder"
+    if not OTHER_FORMAT.search(file.name):
+        return None
+    from pydicom.misc import is_dicom
+
+    with suppress(OSError):
+        if is_dicom(file):  # it may have any suffix, and some scanners use .img
+            return None
+    return "its format is not read; convert it to NIfTI, and move the original out of the folder"
 
 
 def _study_entries(studies: Iterable[list[str]], others: list[Entry], root: Path) -> Iterator[Entry]:
@@ -102,11 +140,11 @@ def _study_entries(studies: Iterable[list[str]], others: list[Entry], root: Path
         )
 
 
-def _volume_entry(file: Path, root: Path, channels: int) -> Entry:
+def _volume_entry(file: Path, voxels: list[Path], root: Path, channels: int) -> Entry:
     stem, files = volume_stem(file), [file]
     if channels > 1 and stem.endswith("_0000"):
         stem, files = stem.removesuffix("_0000"), channel_files(file, channels)
-    return Entry("_".join([*file.parent.relative_to(root).parts, stem]), file, "volume", list(map(str, files)))
+    return Entry("_".join([*file.parent.relative_to(root).parts, stem]), file, "volume", [*map(str, files + voxels)])
 
 
 def _name(path: Path, root: Path) -> str:
@@ -117,7 +155,8 @@ def _with_unique_names(entries: list[Entry], root: Path) -> list[Entry]:
     """Names that clash, even where case and the encoding of accents are ignored, all get a digest of their paths."""
     while True:
         counts = Counter(_folded(entry.name) for entry in entries)
-        dicom = {_folded(entry.name) for entry in entries if entry.kind != "volume"}
+        counts.update([PICTURE_FOLDER, SET_ASIDE_FOLDER])  # a split mask is a folder too
+        dicom = {_folded(entry.name) for entry in entries if entry.kind in ("study", "export")}
         renamed = []
         for entry in entries:
             name = _folded(entry.name)

@@ -1,34 +1,67 @@
-"""One HTML file, with no script and nothing to fetch, from which a person checks a whole cohort."""
+"""The page from which a person reviews a cohort. It holds its own script and data, and shows the pictures beside it."""
 
+import hashlib
+import json
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
-import jinja2
-from PIL import Image
-
-from sgunet_plugin.cohort.receipts import Case, Receipts
-from sgunet_plugin.cohort.unusual import review
-from sgunet_plugin.files import atomic_output
+from sgunet_plugin.cohort.receipts import Case
+from sgunet_plugin.cohort.unusual import Judgement, Review, review
 from sgunet_plugin.imaging.organs import colour
+from sgunet_plugin.reports.record import Record
+
+#: The measures that the page may show: each one's heading and decimals.
+MEASURES = {
+    "quality": ("Quality", 2),
+    "volume_ml": ("Volume, ml", 1),
+    "mean_intensity": ("Mean", 0),
+    "core_intensity": ("Core", 0),
+    "length_mm": ("Length, mm", 0),
+    "diameter_mm": ("Diameter, mm", 0),
+}
 
 
-def write_page(cases: Sequence[Case], failures: Sequence[str], receipts: Receipts, path: Path) -> None:
-    """The page is streamed, so only one preview is in memory at a time."""
-
-    def preview(case: Case) -> tuple[str, int, int]:
-        with Image.open(receipts.preview(case.name)) as picture:
-            return b64encode(receipts.preview(case.name).read_bytes()).decode(), *picture.size
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("sgunet_plugin.cohort", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+def write_page(records: Mapping[str, Record], cases: Mapping[str, Case], identifiers: bool, path: Path) -> None:
+    """Without `identifiers` it holds no name, path or cause of a failure, since any of those may name a patient."""
+    reviews = review({name: records[name] for name in cases})
+    rows = [_common(one.name, one.record, identifiers) | _measured(one, cases[one.name]) for one in reviews]
+    rows += [_common(name, record, identifiers) for name, record in records.items() if name not in cases]
+    data = json.dumps({"measures": list(MEASURES.values()), "cases": rows}, separators=(",", ":"))
+    page, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
-    page = environment.get_template("page.html").stream(
-        reviews=review(cases), failures=failures, preview=preview, colour=colour
-    )
-    with atomic_output(path) as partial:
-        page.dump(str(partial), "utf-8", "backslashreplace")
+    script_hash = b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    text = page.format(style=style, script=script, script_hash=script_hash, data=data.replace("<", "\\u003c"))
+    path.write_bytes(text.encode())
+
+
+def _common(name: str, record: Record, identifiers: bool) -> dict[str, Any]:
+    row = {"number": int(record.extra["case_number"]), "verdict": record.extra["verdict"]}
+    if identifiers:
+        row |= {"name": name, "identity": [record.source, *record.identifiers.values()], "cause": record.failure}
+    return row
+
+
+def _measured(one: Review, case: Case) -> dict[str, Any]:
+    record = one.record
+    return {
+        "mask": case.mask_id,
+        "slices": case.slices,
+        "edited": bool(case.edits),
+        "quality": one.quality and round(one.quality, 3),
+        "oddness": round(one.scores[0], 2),
+        "flagged": one.is_unusual,
+        "about": [record.modality, record.phase and f"{record.phase} phase", record.model and f"model {record.model}"],
+        "findings": [finding.sentence for finding in record.findings],
+        "organs": list(map(_organ, one.judgements)),
+    }
+
+
+def _organ(judgement: Judgement) -> list[Any]:
+    organ = judgement.organ
+    values = [(getattr(organ, key), decimals) for key, (_, decimals) in MEASURES.items()]
+    numbers = [value and round(value, decimals) for value, decimals in values]
+    return [organ.organ, bytes(colour(organ.organ, organ.label)).hex(), organ.status, judgement.remark, numbers]

@@ -5,83 +5,121 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from filelock import BaseFileLock, FileLock
 
 from sgunet_plugin.files import write_text
-from sgunet_plugin.findings import Finding
-from sgunet_plugin.reports.measurements import OrganMeasurement
+from sgunet_plugin.inference.result import ModelIdentity
+from sgunet_plugin.reports.record import Record
 
-STATE_FOLDER, SET_ASIDE_FOLDER = ".sgunet", "set_aside"
+STATE_FOLDER, PICTURE_FOLDER = ".sgunet", "review"
+#: Digests, by a file's path from the output folder.
+Files = dict[str, str]
+
+
+class Stamp(msgspec.Struct, frozen=True):
+    """Stands for an entry's files without reading them.
+
+    `status` has their change times, which show a same-sized replacement, but also a mere change of permissions.
+    """
+
+    content: str = ""
+    status: str = ""
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
-    """A segmented scan. `mask` is a file name, and `modality` the model's."""
+    """A scan that has a mask. One that is not `listed`, such as a series no longer chosen, is left out of the table.
+
+    `cohort` is the input that it came from, `scan_id` a checksum of its voxels, and `mask_id` of its mask's too.
+    `masks` are as we wrote them, over those in `replaced`; `edits` are a person's versions, as they were measured.
+    `split` has the label that each file holds, if each holds one.
+    """
 
     name: str
-    source: str
-    modality: str
-    mask: str
-    mask_digest: str
-    organs: list[OrganMeasurement]
-    findings: list[Finding] = []
+    record: Record
+    labels: dict[int, str]
+    masks: Files
+    cohort: str = ""
+    stamp: Stamp = Stamp()
+    recipe: str = ""
+    scan_id: str = ""
+    mask_id: str = ""
+    model: ModelIdentity | None = None
+    split: dict[str, int] = {}
+    replaced: Files = {}
+    edits: Files = {}
+    pictures: Files = {}
+    slices: dict[str, Any] = {}
+    listed: bool = True
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """0.1.0 did not record which scan a mask was made from."""
+        return not self.scan_id
 
 
 class Receipt(msgspec.Struct, kw_only=True):
-    """`fingerprint` stands for the files, model and format. It is `finished` once every chosen series was tried."""
+    """`request` stands for the files and options with which every chosen series was tried. It is empty until then."""
 
-    fingerprint: str
-    series: str | None = None
-    finished: bool = False
-    cases: list[Case] = []
-    failures: list[str] = []
+    cohort: str = ""
+    request: str = ""
+    cases: dict[str, Case] = {}
+    failures: dict[str, Record] = {}
 
 
 class Receipts:
     def __init__(self, output: Path) -> None:
         self.output, self.folder = output, output / STATE_FOLDER
 
+    def names(self) -> list[str]:
+        return [path.stem for path in self.folder.glob("*.json")]
+
+    def lock(self, name: str) -> BaseFileLock:
+        """Another run waits for it. The system frees it if its holder is killed."""
+        return FileLock(self.folder / f"{name}.lock")
+
     def read(self, name: str) -> Receipt:
+        stored = read_state(self.folder / f"{name}.json")
         try:
-            return msgspec.convert(json.loads((self.folder / f"{name}.json").read_bytes()), Receipt)
-        except (OSError, ValueError, msgspec.ValidationError):
-            return Receipt(fingerprint="")
+            if "fingerprint" in stored:
+                return Receipt(cases={case["name"]: _from_first_release(case) for case in stored["cases"]})
+            return msgspec.convert(stored, Receipt, str_keys=True)
+        except (KeyError, TypeError, msgspec.ValidationError):
+            return Receipt()
 
     def write(self, name: str, receipt: Receipt) -> None:
-        # Unlike msgspec, json can write a file name that is not valid UTF-8.
-        write_text(self.folder / f"{name}.json", json.dumps(msgspec.to_builtins(receipt)))
-
-    def preview(self, name: str) -> Path:
-        return self.folder / f"{Path(name).name}.jpg"
-
-    def mask(self, case: Case) -> Path:
-        return self.output / Path(case.mask).name
-
-    def is_intact(self, case: Case) -> bool:
-        """Whether its files are still the ones that were written."""
-        mask = self.mask(case)
-        return self.preview(case.name).is_file() and mask.is_file() and digest(mask) == case.mask_digest
-
-    def set_aside(self, file: Path) -> Path:
-        """Move it out of the way. Its new folder is named for its content, so it replaces nothing but a copy."""
-        folder = self.output / SET_ASIDE_FOLDER / digest(file)[:8]
-        folder.mkdir(parents=True, exist_ok=True)
-        return file.replace(folder / file.name).relative_to(self.output)
+        write_state(self.folder / f"{name}.json", receipt)
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _from_first_release(case: dict[str, Any]) -> Case:
+    labels = {organ["label"]: organ["organ"] for organ in case["organs"]}
+    masks = {case["mask"]: case["mask_digest"]}
+    return Case(name=case["name"], record=Record(source=case["source"]), labels=labels, masks=masks)
 
 
-def fingerprint(settings: str, paths: Iterable[str]) -> str:
-    """No scan is read for this. The change time, which no program can set back, shows a same-sized replacement."""
-    total = hashlib.sha256(settings.encode())
+def read_state(path: Path) -> Any:
+    """Losing it costs only time: every file that it would have vouched for is set aside."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def write_state(path: Path, state: object) -> None:
+    # Unlike msgspec, json can write a file name that is not valid UTF-8.
+    write_text(path, json.dumps(msgspec.to_builtins(state)))
+
+
+def stamp_of(paths: Iterable[str]) -> Stamp:
+    content, changes = hashlib.sha256(), hashlib.sha256()
     for path in map(Path, paths):
+        content.update(os.fsencode(f"\0{path.name}\0"))
         try:
             status = path.stat()
-            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         except OSError:
-            state = "missing"
-        total.update(os.fsencode(f"\0{path.name}\0{state}"))
-    return total.hexdigest()
+            continue
+        content.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        changes.update(f"{status.st_ctime_ns} ".encode())
+    return Stamp(content.hexdigest(), changes.hexdigest())

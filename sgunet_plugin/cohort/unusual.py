@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from sgunet_plugin.cohort.receipts import Case
-from sgunet_plugin.reports.measurements import OrganMeasurement
+from sgunet_plugin.reports.measurements import OrganMeasurement, Status
+from sgunet_plugin.reports.record import Record
 
 #: Scores are robust standard deviations of the log volume.
 UNUSUAL = 3.0
@@ -28,8 +28,14 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Review:
-    case: Case
+    name: str
+    record: Record
     judgements: list[Judgement]
+
+    @property
+    def quality(self) -> float | None:
+        """The worst organ's."""
+        return min((organ.quality for organ in self.record.organs if organ.quality is not None), default=None)
 
     @property
     def is_unusual(self) -> bool:
@@ -38,14 +44,15 @@ class Review:
     @property
     def scores(self) -> list[float]:
         """Highest first. A finding, such as a missing slice, counts as unusual."""
-        return sorted([UNUSUAL * bool(self.case.findings), *(one.score for one in self.judgements)], reverse=True)
+        return sorted([UNUSUAL * bool(self.record.findings), *(one.score for one in self.judgements)], reverse=True)
 
 
 class _Norm:
     """One organ across the scans of one modality. Cut-off organs say nothing about its size."""
 
     def __init__(self, organs: Sequence[OrganMeasurement]) -> None:
-        self.is_common = 2 * sum(bool(organ.volume_ml) for organ in organs) >= len(organs)
+        in_view = [organ for organ in organs if organ.status != Status.OUTSIDE]
+        self.is_common = 2 * sum(bool(organ.volume_ml) for organ in in_view) >= len(in_view)
         logs = [math.log(organ.volume_ml) for organ in organs if organ.volume_ml and not organ.cut_off]
         self.centre = median(logs) if logs else None
         spread = 0 if self.centre is None else median(abs(log - self.centre) for log in logs)
@@ -53,7 +60,8 @@ class _Norm:
 
     def judge(self, organ: OrganMeasurement) -> Judgement:
         if not organ.volume_ml:
-            return Judgement(organ, MISSING, "not found") if self.is_common else Judgement(organ)
+            is_missed = organ.status == Status.UNCERTAIN or (self.is_common and organ.status != Status.OUTSIDE)
+            return Judgement(organ, MISSING, "not found") if is_missed else Judgement(organ)
         if self.centre is None:
             return Judgement(organ)
         excess = math.log(organ.volume_ml) - self.centre
@@ -61,12 +69,16 @@ class _Norm:
         return Judgement(organ, score, f"{math.exp(excess):.2g}× the median" if score >= UNUSUAL else "")
 
 
-def review(cases: Sequence[Case]) -> list[Review]:
-    """Every case, the most unusual first."""
+def review(records: Mapping[str, Record]) -> list[Review]:
+    """Every case, the lowest quality first. Those with none come before all others if they are unusual, else after."""
     groups = defaultdict(list)
-    for case in cases:
-        for organ in case.organs:
-            groups[case.modality, organ.label].append(organ)
+    for record in records.values():
+        for organ in record.organs:
+            groups[record.modality, organ.organ].append(organ)
     norms = {key: _Norm(organs) for key, organs in groups.items()}
-    reviews = [Review(case, [norms[case.modality, one.label].judge(one) for one in case.organs]) for case in cases]
-    return sorted(reviews, key=lambda one: one.scores, reverse=True)
+    reviews = [
+        Review(name, record, [norms[record.modality, organ.organ].judge(organ) for organ in record.organs])
+        for name, record in records.items()
+    ]
+    reviews.sort(key=lambda one: one.scores, reverse=True)
+    return sorted(reviews, key=lambda one: (0 if one.is_unusual else 1) if one.quality is None else one.quality)

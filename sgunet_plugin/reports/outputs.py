@@ -100,14 +100,14 @@ class Outputs:
     def check_labels(self, names: Mapping[int, str], inputs: Iterable[Path] = ()) -> None:
         """Refuse organs that a model with these labels lacks, and masks that would replace another file."""
         labels = labels_of(self.organs, names) if self.organs else names
-        masks = self._organ_files({label: name_in(self.names, names[label]) for label in labels}).values()
+        masks = self.organ_files({label: name_in(self.names, names[label]) for label in labels}).values()
         for path in masks:
             check_output(path, inputs)
         files = [path.resolve() for path in (*masks, self.mask, self.probabilities) if path]
         if len({str(path).casefold() for path in files}) < len(files):
             raise InputError("two outputs would have the same file name; rename one, or leave out --split")
 
-    def _organ_files(self, names: Mapping[int, str]) -> dict[int, Path]:
+    def organ_files(self, names: Mapping[int, str]) -> dict[int, Path]:
         if not self.split or not self.mask:
             return {}
         return {
@@ -166,7 +166,7 @@ class Outputs:
     def _write_split(self, result: "Result", noted: list[Finding]) -> "Result":
         """As TotalSegmentator does: ones and zeros, and an empty file for an organ that was not found."""
         masks = [self._label_map(replace(result, mask=layer, layers=())) for layer in result.layers or [result.mask]]
-        for label, file in self._organ_files(result.mask.names).items():
+        for label, file in self.organ_files(result.mask.names).items():
             mask = next((mask for mask in masks[1:] if label in mask.voxels), masks[0])
             with guarded_output(file, noted.append) as path:
                 write_volume(

@@ -46,7 +46,7 @@ def draw_preview(scan: Volume, mask: Volume) -> Image.Image:
     view = choose_view(mask, boxes)
     pixel_mm = float((view.high - view.low).max()) / PANEL_PIXELS
     planes = [sample_plane(scan, mask.voxels, view, across, down, pixel_mm) for across, down in PLANES]
-    window = _window(scan.modality, np.concatenate([values[::4, ::4].ravel() for values, _ in planes]))
+    window = window_of(scan.modality, np.concatenate([values[::4, ::4].ravel() for values, _ in planes]))
     names = {label: mask.names.get(label, "") for label in sorted({*mask.names, *boxes} - {0})}
     palette = np.zeros((max(names, default=0) + 1, 3), np.uint8)
     for label, name in names.items():
@@ -70,7 +70,7 @@ def draw_preview(scan: Volume, mask: Volume) -> Image.Image:
     return picture
 
 
-def _window(modality: str | None, samples: np.ndarray) -> tuple[float, float]:
+def window_of(modality: str | None, samples: np.ndarray) -> tuple[float, float]:
     finite = samples[np.isfinite(samples)]
     low, high = np.percentile(finite, (0.5, 99.5)).tolist() if finite.size else (0, 0)
     if modality == "CT" or (modality is None and low <= FAT_HU):
@@ -78,15 +78,22 @@ def _window(modality: str | None, samples: np.ndarray) -> tuple[float, float]:
     return low, high if high > low else low + 1
 
 
-def _panel(values: np.ndarray, labels: np.ndarray, window: tuple[float, float], palette: np.ndarray) -> Image.Image:
+def grey_levels(values: np.ndarray, window: tuple[float, float]) -> np.ndarray:
     low, high = window
-    grey = np.fmin(np.fmax((values - low) * (255 / (high - low)), 0), 255)  # fmax turns NaN black
-    pixels = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
-    around = np.lib.stride_tricks.sliding_window_view(np.pad(labels, OUTLINE_PIXELS), labels.shape)
+    return np.fmin(np.fmax((values - low) * (255 / (high - low)), 0), 255).astype(np.uint8)  # fmax turns NaN black
+
+
+def outline_of(labels: np.ndarray, width: int) -> np.ndarray:
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(labels, width), labels.shape)
     outline = np.zeros(labels.shape, bool)
-    for shifted in (*around[OUTLINE_PIXELS], *around[:, OUTLINE_PIXELS]):
+    for shifted in (*around[width], *around[:, width]):
         outline |= shifted != labels
-    outline &= labels > 0
+    return outline & (labels > 0)
+
+
+def _panel(values: np.ndarray, labels: np.ndarray, window: tuple[float, float], palette: np.ndarray) -> Image.Image:
+    pixels = np.repeat(grey_levels(values, window)[..., None], 3, axis=2)
+    outline = outline_of(labels, OUTLINE_PIXELS)
     pixels[outline] = palette[labels[outline]]
     return Image.fromarray(pixels)
 
