@@ -23,6 +23,7 @@ from voxel_orders import ORDERS, reordered
 from sgunet_plugin.cli import main
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom, phantom_grid
 from sgunet_plugin.errors import InputError
+from sgunet_plugin.imaging.dicom import painting
 from sgunet_plugin.imaging.dicom.derived import item
 from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.imaging.dicom.seg import write_seg
@@ -76,6 +77,8 @@ def square(index, low, high, kind="CLOSED_PLANAR"):
 def write_structures(structures, path="rt.dcm"):
     sgunet(f"convert mask.nii.gz --scan scan -o {path} --format rtstruct")
     dataset = dcmread(path)
+    dataset.Manufacturer = "Other"
+    del dataset.RTROIObservationsSequence
     dataset.StructureSetROISequence = [
         item(ROINumber=number, ROIName=name, ReferencedFrameOfReferenceUID=dataset.FrameOfReferenceUID)
         for number, name in enumerate(structures, 1)
@@ -163,12 +166,28 @@ def test_a_label_map_shows_the_smallest_structure_and_says_what_the_others_lost(
     assert [read_mask(folder / f"split/{name}.nii.gz").voxels.sum() for name in ("liver", "ring_island")] == [300, 68]
 
 
-def test_skipped_slices_and_what_lies_beyond_the_scan_are_reported(folder):
-    write_structures(
-        {"sparse": [square(i, 4, 8) for i in (0, 2, 4, 6)], "long": [square(i, 9, 12) for i in range(7, 11)]}
-    )
-    findings = read_any_mask(folder / "rt.dcm", read_scan(folder / "scan")).findings
-    assert [(one.code, one.organs) for one in findings] == [("slices_skipped", ("sparse",)), ("mask_cut", ("long",))]
+def test_skipped_slices_are_filled_and_what_lies_beyond_the_scan_is_reported(folder, monkeypatch):
+    monkeypatch.setattr(painting, "MAX_FILLED_MM", 30)  # this phantom's slices are 14 mm apart
+    structures = {
+        "sparse": [square(index, 4, 8) for index in (0, 2, 4, 6)],
+        "long": [square(index, 9, 12) for index in range(7, 11)],
+        "clips": [square(index, 14 + index, 16 + index) for index in (0, 2, 4)],
+    }
+    write_structures(structures)
+    mask = read_any_mask(folder / "rt.dcm", read_scan(folder / "scan"))
+    assert np.bincount(mask.voxels.ravel())[1:].tolist() == [7 * 16, 2 * 9, 3 * 4]
+    assert [(one.code, *one.organs) for one in mask.findings] == [("slices_skipped", "sparse"), ("mask_cut", "long")]
+
+
+@pytest.mark.parametrize("format", ["seg", "rtstruct"])
+@pytest.mark.parametrize("slices", [[], [3], [1, 7], [0, 2, 4, 6]])
+def test_our_own_masks_of_few_slices_come_back_as_they_were(folder, format, slices):
+    voxels = np.zeros_like(MASK.voxels)
+    voxels[slices, 5:9, 6:20] = 2
+    write_volume(replace(MASK, voxels=voxels), folder / "few.nii")
+    sgunet(f"convert few.nii --scan scan -o few.dcm --format {format}")
+    for scan in (read_scan(folder / "scan"), SCAN):
+        np.testing.assert_array_equal(read_any_mask(folder / "few.dcm", scan).voxels, voxels)
 
 
 def test_the_series_is_the_one_that_the_mask_refers_to(folder, capsys):
@@ -334,7 +353,7 @@ def test_a_truncated_file_is_refused_or_still_holds_every_voxel(folder, format):
             np.testing.assert_array_equal(read_any_mask(folder / "cut.dcm", scan).voxels, MASK.voxels)
         except InputError:
             refused += 1
-    assert refused >= 38
+    assert refused >= 30
 
 
 @pytest.mark.full

@@ -312,15 +312,15 @@ def test_dciodvfy_finds_no_error(tmp_path, write, case):
 @pytest.mark.full
 def test_plastimatch_reads_the_contours_back(tmp_path):
     mask = with_hole_and_islands(true_mask(tmp_path / "scan", phantom_grid((20, 100, 120), (7, 2.2, 2.5))))
+    mask.voxels[3:9, 2, 20:60] = mask.voxels[5, range(3, 13), range(70, 80)] = mask.voxels[:, 97, 3] = 5
+    mask = replace(mask, names=NAMES | {5: "thin"})
     write_rtstruct(mask, tmp_path / "rt.dcm")
     options = ["--input", "rt.dcm", "--referenced-ct", "scan", "--output-prefix", "organs", "--prefix-format", "mha"]
     subprocess.run([program("plastimatch"), "convert", *options], cwd=tmp_path, check=True, capture_output=True)
-    for value, name in NAMES.items():
+    for value, name in mask.names.items():
         organ = read_mask(tmp_path / "organs" / f"{name}.mha")
         assert organ.grid.matches(mask.grid)
-        found, expected = organ.voxels > 0, mask.voxels == value
-        assert 2 * (found & expected).sum() / (found.sum() + expected.sum()) >= 0.99
-        np.testing.assert_array_equal(found[0], expected[0])
+        np.testing.assert_array_equal(organ.voxels > 0, mask.voxels == value)
 
 
 @pytest.fixture

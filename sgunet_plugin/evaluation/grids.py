@@ -1,7 +1,5 @@
 """Bringing a prediction and its reference onto one grid."""
 
-from dataclasses import replace
-
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
 
@@ -19,10 +17,10 @@ def on_one_grid(prediction: MaskFile, reference: MaskFile, scan: Volume | None) 
     if whole := [mask for mask in masks if not mask.is_cropped]:
         base = whole[0].layers()[0]
     else:
-        with_voxels = [mask for mask in masks if getattr(mask.content, "frame", True)] or [reference]
+        with_voxels = [mask for mask in masks if mask.has_voxels] or [reference]
         grid = _covering([mask.layers()[0].grid for mask in with_voxels][::-1])
         base = Volume(np.empty(0), grid)
-    both = [mask.layers(replace(base, findings=())) for mask in masks]
+    both = [mask.layers(base) for mask in masks]
     if any(finding.code in (Code.MASK_RESAMPLED, Code.MASK_CUT) for layers in both for finding in layers[0].findings):
         raise InputError(f"{prediction.path} and {reference.path}: the grids differ; score them on one with --scan")
     return both

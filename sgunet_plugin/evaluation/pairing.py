@@ -88,9 +88,11 @@ def _labels_by_name(mask: Volume) -> dict[str, int]:
 
 def _cases(folder: Path) -> dict[str, Path]:
     cases: dict[str, Path] = {}
-    for path in list_volumes(folder) or sorted(folder.glob("[!.]*.[dD][cC][mM]")):
+    for path in list_volumes(folder):
         if (first := cases.setdefault(_case_of(path), path)) != path:
             raise InputError(f"{folder}: {first.name} and {path.name} are the same case; remove one")
+    for path in sorted(folder.glob("[!.]*.[dD][cC][mM]")):  # a SEG beside its label map is only a copy of it
+        cases.setdefault(_case_of(path), path)
     if not cases:
         raise InputError(f"{folder}: no masks there; give a folder of {', '.join(SUFFIXES)} or .dcm files")
     return cases

@@ -35,6 +35,11 @@ class MaskFile:
         """The DICOM series that it says it was drawn on."""
         return getattr(self.content, "series_uids", ())
 
+    @property
+    def has_voxels(self) -> bool:
+        """An RTSTRUCT has none until it is put on a scan."""
+        return isinstance(self.content, list) or self.content.frame is not None
+
     def layers(self, scan: Volume | None = None) -> list[Volume]:
         """Every structure whole, as `imaging.layers` describes, on the scan's grid or else on the mask's own."""
         with blaming(self.path):

@@ -133,12 +133,13 @@ def source_of(result: "Result | Volume") -> str:
     return f"{header.number}.{header.place}" if header.place else str(header.number)
 
 
-def comments(result: "Result | Volume", most_bytes: int) -> str:
+def comments(result: "Result | Volume", most_bytes: int, **more: str) -> str:
     """The findings' codes come first, so that a script finds them and a limit never cuts them."""
     lines = {
         "Findings": codes(result.findings),
         "Model": model_of(result),
         "Source": f"series {source_of(result)}",
+        **more,
         "Use": RESEARCH_ONLY,
         "Warnings": sentences(result.findings),
     }

@@ -8,20 +8,23 @@ from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset, dcmread, uid
+from pydicom.dataelem import RawDataElement
 from pydicom.filereader import read_file_meta_info
 from pydicom.pixels import iter_pixels
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.dicom.derived import LABEL_VALUE, PRODUCT
-from sgunet_plugin.imaging.dicom.drawing import Drawing, Shape
+from sgunet_plugin.imaging.dicom.drawing import Drawing
 from sgunet_plugin.imaging.dicom.elements import numbers, quiet_pydicom, text, unreadable
+from sgunet_plugin.imaging.dicom.painting import Shape
 from sgunet_plugin.imaging.dicom.stacks import SAME_COSINE
 from sgunet_plugin.imaging.io import MAX_LABEL, SUFFIXES
 from sgunet_plugin.imaging.resampling import span
-from sgunet_plugin.imaging.volume import FINDINGS_NOTE, LPS_TO_RAS, MAX_VOXELS, MODEL_NOTE
+from sgunet_plugin.imaging.volume import FINDINGS_NOTE, LPS_TO_RAS, MODEL_NOTE
 
 MAX_INFLATED_BYTES = 2**30
+MAX_FRAME_PIXELS = 4096**2
 #: The preamble, `DICM`, and the element that gives the length of the other meta elements.
 META_START = 144
 MAX_OUT_OF_PLANE_MM = 0.5
@@ -41,7 +44,9 @@ def read_drawing(path: Path) -> Drawing:
         drawing = _read_seg(dataset) if is_seg else _read_rtstruct(dataset)
         comments = text(dataset, "ImageComments" if is_seg else "StructureSetDescription")
         lines = dict(re.findall(r"(?m)^(\w+): (.*?)\r?$", comments)) if text(dataset, "Manufacturer") == PRODUCT else {}
-        return replace(drawing, notes={MODEL_NOTE: lines.get("Model", ""), FINDINGS_NOTE: lines.get("Findings", "")})
+        notes = {MODEL_NOTE: lines.get("Model", ""), FINDINGS_NOTE: lines.get("Findings", "")}
+        spacing = re.fullmatch(r"(\d+\.\d+) mm", lines.get("Spacing", ""))
+        return replace(drawing, notes=notes, spacing=float(spacing[1]) if spacing else drawing.spacing)
     except InputError:
         raise
     except Exception as error:  # pydicom fails in many ways, and its messages quote values
@@ -66,8 +71,9 @@ def _read(path: Path) -> Dataset:
 
 def _read_rtstruct(dataset: Dataset) -> Drawing:
     """Points, lines and structures that were never drawn have no volume, and are left out."""
-    if "RTROIObservationsSequence" not in dataset:  # it follows the contours, so they may be cut short
-        raise EOFError
+    stored = dataset.get_item("ROIContourSequence")
+    if isinstance(stored, RawDataElement) and len(stored.value or b"") < stored.length:
+        raise EOFError  # pydicom would take what is there
     rois = {int(roi.ROINumber): roi for roi in dataset.StructureSetROISequence}
     shapes: dict[int, list[Shape]] = {}
     for roi in dataset.ROIContourSequence:
@@ -79,6 +85,9 @@ def _read_rtstruct(dataset: Dataset) -> Drawing:
     normal = np.linalg.eigh(sum((points.T @ points for points in every), np.zeros((3, 3))))[1][:, 0]
     if any(np.ptp(points @ normal) > MAX_OUT_OF_PLANE_MM for points in every):
         raise InputError("its contours are not in parallel planes; export them on the scan's slices")
+    frames_of_reference = _texts((rois[number] for number in shapes), "ReferencedFrameOfReferenceUID")
+    if len(frames_of_reference) > 1:
+        raise InputError("its structures are in several frames of reference; export those of one scan")
     labels = _labels(sorted(shapes))
     frames = dataset.get("ReferencedFrameOfReferenceSequence", [])
     studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence", [])]
@@ -87,8 +96,9 @@ def _read_rtstruct(dataset: Dataset) -> Drawing:
         {label: text(rois[number], "ROIName") or f"label_{label}" for number, label in labels.items()},
         {label: shapes[number] for number, label in labels.items()},
         normal,
-        series_uids=_texts(series, "SeriesInstanceUID"),
-        frames_of_reference=_texts((rois[number] for number in shapes), "ReferencedFrameOfReferenceUID"),
+        _texts(series, "SeriesInstanceUID"),
+        frames_of_reference,
+        may_skip=text(dataset, "Manufacturer") != PRODUCT,
     )
 
 
@@ -99,7 +109,7 @@ def _read_seg(dataset: Dataset) -> Drawing:
     labels = _own_labels(segments) or _labels(sorted(segments))
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [Dataset()])[0]
     frames = dataset.PerFrameFunctionalGroupsSequence
-    if len(frames) != int(dataset.get("NumberOfFrames") or 1) or size[0] * size[1] > MAX_VOXELS // 100:
+    if len(frames) != int(dataset.get("NumberOfFrames") or 1) or size[0] * size[1] > MAX_FRAME_PIXELS:
         raise EOFError
 
     def group(frame: Dataset, keyword: str) -> Dataset:
@@ -131,12 +141,12 @@ def _read_seg(dataset: Dataset) -> Drawing:
         {label: _segment_name(segments[number]) or f"label_{label}" for number, label in labels.items()},
         shapes,
         normals[0] / np.linalg.norm(normals[0]),
-        whole,
-        _length(measures, "SpacingBetweenSlices"),
-        _length(measures, "SliceThickness"),
         _texts(dataset.get("ReferencedSeriesSequence", []), "SeriesInstanceUID"),
         _texts([dataset], "FrameOfReferenceUID"),
-        tuple(findings),
+        frame=whole,
+        spacing=_length(measures, "SpacingBetweenSlices"),
+        thickness=_length(measures, "SliceThickness"),
+        findings=tuple(findings),
     )
 
 

@@ -17,6 +17,7 @@ from sgunet_plugin.imaging.dicom.contours import outlines
 from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
+from sgunet_plugin.imaging.dicom.stacks import usual_gap
 from sgunet_plugin.imaging.geometry import label_boxes
 from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
 from sgunet_plugin.imaging.volume import Volume
@@ -55,7 +56,8 @@ def write_rtstruct(
         Modality="RTSTRUCT",
         OperatorsName="",
         StructureSetLabel=derived.PRODUCT,
-        StructureSetDescription=derived.comments(result, MAX_DESCRIPTION_BYTES),
+        # Contours on every second slice cannot otherwise be told from those of thicker slices.
+        StructureSetDescription=derived.comments(result, MAX_DESCRIPTION_BYTES, Spacing=f"{usual_gap(slices):.4f} mm"),
         StructureSetDate=dataset.SeriesDate,
         StructureSetTime=dataset.SeriesTime,
         ApprovalStatus="UNAPPROVED",

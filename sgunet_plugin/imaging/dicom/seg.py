@@ -17,7 +17,7 @@ from sgunet_plugin.imaging.dicom import derived
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.regular import seg_findings
-from sgunet_plugin.imaging.dicom.stacks import depths, mean_gap
+from sgunet_plugin.imaging.dicom.stacks import mean_gap, usual_gap
 from sgunet_plugin.imaging.organs import coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
@@ -65,7 +65,7 @@ def _segmentation(mask: Volume, filled: list[int], values: list[int], segments: 
     # A SEG must have a frame, so an empty mask keeps two slices: enough to state their spacing.
     span = slice(filled[0], filled[-1] + 1) if filled else slice(0, 2)
     # Readers that assume a regular grid take this for its spacing. With a slice missing, the mean would misplace all.
-    thickness = mean_gap(slices) if mask.grid.slice_positions is None else float(np.median(np.diff(depths(slices))))
+    thickness = mean_gap(slices) if mask.grid.slice_positions is None else usual_gap(slices)
     return highdicom.seg.Segmentation(
         source_images=[_stand_in(slices, i, thickness, instance) for i in range(span.start, span.stop)],
         pixel_array=_renumbered(mask.voxels[span], values),

@@ -46,6 +46,10 @@ def depths(stack: Stack) -> np.ndarray:
     return (np.array([image.position for image in stack]) - stack[0].position) @ normal_of(stack[0])
 
 
+def usual_gap(slices: Stack) -> float:
+    return float(np.median(np.diff(depths(slices))))
+
+
 def mean_gap(stack: Stack) -> float:
     return depths(stack)[-1] / (len(stack) - 1)
 
