@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "bundle/docs/README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 QUICK = {"docs/segmenting.md", "docs/evaluating.md"}
 GRID = phantom_grid((16, 30, 36), (10, 8, 8.8))
-#: Commands that install, or need a cluster or Docker. `make test-install`, test_deploy.py and test_cohort.py stand in.
-ELSEWHERE = re.compile(r"pip install|-m venv|activate$|^make |^ln -s|^sbatch|--scheduler|build/app")
+#: Commands that install, or never end, or need a cluster or Docker. Tests of their own stand in.
+ELSEWHERE = re.compile(r"pip install|-m venv|activate$|^make |^ln -s|^sbatch|--scheduler|build/app|^sgunet serve")
 #: Trainings are cut to two small steps, and benchmarks stop once they have read their options.
 SHELL = r"""
 set -e

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 #: A part may import those after it.
 LAYERS = [
-    *("cli", "deploy", "nnunet_trainers", "cohort", "api", "monai_bundle", "training"),
+    *("cli", "deploy", "pacs", "nnunet_trainers", "cohort", "api", "monai_bundle", "training"),
     *("datasets", "evaluation", "inference", "reports", "nn", "imaging"),
     *("progress", "startup", "threads", "guard", "files", "findings", "errors"),
 ]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from sgunet_plugin import __version__
-from sgunet_plugin.cli import bundle, convert, evaluate, export, import_, measure, segment
+from sgunet_plugin.cli import bundle, convert, evaluate, export, import_, measure, segment, serve
 from sgunet_plugin.errors import exit_with_one_line
 from sgunet_plugin.startup import own_process
 
@@ -13,6 +13,7 @@ COMMANDS = {
     "segment": segment,
     "measure": measure,
     "convert": convert,
+    "serve": serve,
     "evaluate": evaluate,
     "import": import_,
     "export": export,

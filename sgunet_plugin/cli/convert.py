@@ -1,4 +1,4 @@
-"""Convert a mask between label maps, DICOM SEG and RTSTRUCT, or into STL surfaces."""
+"""Convert a mask between label maps, DICOM SEG and RTSTRUCT, or into STL surfaces or a report for a PACS."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sgunet_plugin.cli.measure import parse_names
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES
+from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES, RESULTS, parse_results
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("mask", type=Path, help="a NIfTI, NRRD or MetaImage label map, a .seg.nrrd, a DICOM SEG or an RTSTRUCT")
     add("--scan", type=Path, help="the scan that it was drawn on; DICOM, to write a SEG or an RTSTRUCT")
     add("-o", "--output", required=True, type=Path, help="its suffix picks the format (.dcm: SEG); or a folder for STL")
-    add("--format", choices=WRITERS, help="rtstruct, to write that in a .dcm; stl, for a folder with a file an organ")
+    add("--format", choices=WRITERS, help="rtstruct, sr (a report) or sc (a picture) in a .dcm; stl in a folder")
+    add("--results", metavar="seg,sr,sc", help="write some of seg, sr, sc and rtstruct into the output folder")
     add("--series", metavar="N", help="a DICOM SeriesNumber; default: the series that the mask refers to")
     add("--labels", metavar="1:liver,…", help="names for the mask's labels; or ct or mr, for that model's")
     add("--organs", metavar="liver,…", help="keep only these")
@@ -41,7 +42,8 @@ def run(options: argparse.Namespace) -> None:
     options.format = options.format or {".stl": "stl", ".dcm": "seg"}.get(options.output.suffix.lower())
     mask = open_mask(options.mask)
     found = find_scan(options.scan, options.series, drawn_on=mask.series_uids) if options.scan else None
-    write = WRITERS.get(options.format, _mask_writer)(options, [mask.path, *(found.files if found else ())])
+    writer = _dicom_writer if options.results else WRITERS.get(options.format, _mask_writer)
+    write = writer(options, [mask.path, *(found.files if found else ())])
     scan = found.read_first() if found else None
     layers = [with_stored_findings(replace(layer, names={**layer.names, **names})) for layer in mask.layers(scan)]
     with blaming(mask.path):
@@ -59,17 +61,34 @@ def _mask_writer(options: argparse.Namespace, inputs: list[Path]) -> Callable[["
 
     outputs = Outputs(options.output, options.format, split=options.split)
     outputs.check(inputs)
-    if options.format in ("seg", "rtstruct") and not options.scan:
-        raise InputError("a SEG or an RTSTRUCT refers to its scan's DICOM images; give those with --scan")
 
     def write(result: "Result") -> "Result":
         result = replace(result, mask=all_named(result.mask)) if options.split else result
-        with blaming(options.scan or options.mask):
-            outputs.check_scan(result.mask)
         outputs.check_labels(result.mask.names, inputs)
         return outputs.write("", result)
 
     return write
+
+
+def _dicom_writer(options: argparse.Namespace, inputs: list[Path]) -> Callable[["Result"], "Result"]:
+    from sgunet_plugin.files import check_output
+    from sgunet_plugin.reports.dicom_results import result_files, write_results
+
+    if options.split:
+        raise InputError("--split writes label maps, not DICOM; leave out one of the two")
+    if options.results:
+        if options.format or options.output.is_file():
+            raise InputError("--results writes a file for each; give a folder as the output, and no --format")
+        files = result_files(options.output, "segmentation", parse_results(options.results))
+    elif options.output.suffix.lower() == ".dcm":
+        files = {options.format: options.output}
+    else:
+        raise InputError(f"{options.output}: the format is {options.format}, so end the name in .dcm")
+    for file in files.values():
+        check_output(file, inputs)
+    if not options.scan:
+        raise InputError("a SEG, an RTSTRUCT or a report refers to its scan's DICOM images; give those with --scan")
+    return blaming(options.scan)(lambda result: write_results(result, files))
 
 
 def _stl_writer(options: argparse.Namespace, inputs: list[Path]) -> Callable[["Result"], "Result"]:
@@ -82,5 +101,6 @@ def _stl_writer(options: argparse.Namespace, inputs: list[Path]) -> Callable[["R
 #: By `--format`. A new kind of output needs only a line here.
 WRITERS: dict[str, Writer] = {
     **dict.fromkeys(FORMATS, _mask_writer),
+    **dict.fromkeys(RESULTS, _dicom_writer),
     "stl": _stl_writer,
 }

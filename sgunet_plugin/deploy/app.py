@@ -4,6 +4,8 @@ The SDK's own DICOM operators are not used: they swap non-square pixel spacing, 
 all, overlook missing slices and fail on an empty SeriesNumber.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,13 @@ from monai.deploy.core import Application, Operator, OperatorSpec
 
 from sgunet_plugin.errors import failure_line
 from sgunet_plugin.files import check_writable
-from sgunet_plugin.imaging.dicom.series import choose_series, find_series, numbered
-from sgunet_plugin.inference.job import segment_scan
-from sgunet_plugin.inference.scans import Scan
-from sgunet_plugin.inference.shipped import model_path
-from sgunet_plugin.reports.outputs import Outputs
+from sgunet_plugin.imaging.dicom.series import find_series, numbered
+from sgunet_plugin.inference.choice import choose_scans
+from sgunet_plugin.inference.dicom_job import segment_into
+from sgunet_plugin.inference.job import model_opener
+from sgunet_plugin.inference.scans import ModelFor
+from sgunet_plugin.reports.dicom_results import result_files
+from sgunet_plugin.reports.formats import USUAL_RESULTS, parse_results
 
 NAME = "segmentation"
 
@@ -37,10 +41,13 @@ class _Step(Operator):
 
 
 class SelectSeriesOperator(_Step):
-    """Emits `scans`, a list of the chosen series."""
+    """Emits `scans`, a list of the chosen series. Nobody is there to break a tie, so it takes all that tie."""
 
-    def __init__(self, fragment: Any, *conditions: Any, source: Path, series: str | None, name: str) -> None:
-        self._source, self._series = source, series
+    def __init__(
+        self, fragment: Any, *conditions: Any, source: Path, series: str | None, model_for: ModelFor, name: str
+    ) -> None:
+        self._source, self._series, self._model_for = source, series, model_for
+        self.choices: list[str] = []
         super().__init__(fragment, *conditions, name=name)
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -48,16 +55,17 @@ class SelectSeriesOperator(_Step):
 
     def work(self, op_input: Any, op_output: Any) -> None:
         found = find_series(self._source)
-        chosen, numbers = choose_series(found, self._series), {one: n for n, one in numbered(found).items()}
-        names = [f"{NAME}_series{numbers[one]}" for one in chosen] if len(chosen) > 1 else [NAME]
-        op_output.emit([Scan(n, self._source, series=one) for n, one in zip(names, chosen, strict=True)], "scans")
+        scans = choose_scans(found, self._series, self._model_for, take_ties=True)
+        self.choices = [f"{scan.origin}: {scan.why}" for scan in scans if scan.why]
+        names = {one: f"{NAME}_series{n}" if len(scans) > 1 else NAME for n, one in numbered(found).items()}
+        op_output.emit([replace(scan, name=names[scan.series]) for scan in scans if scan.series], "scans")
 
 
 class SegmentOperator(_Step):
-    """Receives `scans`, and writes a DICOM SEG for each. One that fails is a line in `failures`."""
+    """Receives `scans`, and writes the results of each in these `formats`. One that fails is a line in `failures`."""
 
-    def __init__(self, fragment: Any, output: Path, model: str | Path | None, name: str) -> None:
-        self._output, self._model = output, model
+    def __init__(self, fragment: Any, output: Path, formats: Sequence[str], model_for: ModelFor, name: str) -> None:
+        self._output, self._formats, self._model_for = output, formats, model_for
         self.written: list[Path] = []
         self.warnings: list[str] = []
         self.failures: list[str] = []
@@ -68,31 +76,40 @@ class SegmentOperator(_Step):
 
     def work(self, op_input: Any, op_output: Any) -> None:
         scans = op_input.receive("scans")  # first, since an operator is run again until it has taken its input
-        if self._model:
-            model_path(self._model)  # a missing model is no fault of each series
         for scan in scans:
-            path, which = self._output / f"{scan.name}.dcm", f"{scan.name}: " if len(scans) > 1 else ""
+            files = result_files(self._output, scan.name, self._formats)
+            which = f"{scan.name}: " if len(scans) > 1 else ""
             try:
-                findings = segment_scan(scan, Outputs(path), self._model).findings
+                findings = segment_into(scan, files, self._model_for).findings
             except Exception as error:
                 self.failures.append(which + failure_line(error))
             else:
                 self.warnings += [f"{which}{scan.origin}: {finding.sentence}" for finding in findings]
-                self.written.append(path)
+                self.written += files.values()
 
 
 class SegmentationApp(Application):
     """`model` None chooses a shipped one by Modality."""
 
-    def __init__(self, source: Path, output: Path, model: str | Path | None = None, series: str | None = None) -> None:
+    def __init__(
+        self,
+        source: Path,
+        output: Path,
+        model: str | Path | None = None,
+        series: str | None = None,
+        formats: Sequence[str] = parse_results(USUAL_RESULTS),
+    ) -> None:
         check_writable(output)
-        self._source, self._output, self._model, self._series = source, output, model, series
+        self._source, self._output, self._series, self._formats = source, output, series, formats
+        self._model_for = model_opener(model)
         super().__init__([NAME])  # else Holoscan would parse our command line
 
     def compose(self) -> None:
-        once = CountCondition(self, 1)
-        self.selector = SelectSeriesOperator(self, once, source=self._source, series=self._series, name="select_series")
-        self.segmenter = SegmentOperator(self, self._output, self._model, name="segment")
+        once, model_for = CountCondition(self, 1), self._model_for
+        self.selector = SelectSeriesOperator(
+            self, once, source=self._source, series=self._series, model_for=model_for, name="select_series"
+        )
+        self.segmenter = SegmentOperator(self, self._output, self._formats, model_for, name="segment")
         self.add_flow(self.selector, self.segmenter)
 
     def run(self) -> None:

@@ -190,38 +190,48 @@ def new_instance(result: "Result | Volume", kind: Kind, uid_seed: str | None = N
     Its UIDs are random, or else always the same for one `uid_seed`, kind, model, release and set of source images.
     """
     header: DicomHeader = mask_of(result).header
-    key, now, model = header.slices[0].key, datetime.now(), model_of(result)
+    key, model = header.slices[0].key, model_of(result)
     unsure = any(finding.code in ABOUT_THE_MODEL for finding in result.findings)
     remark = ": model unsure, check it" if unsure else ": has warnings, check it" if result.findings else ""
     title = f"{PRODUCT} research {kind.name.lower()} of #{source_of(result)}"
     seed = uuid.uuid4().hex if uid_seed is None else uid_seed
     work = [seed, kind.name, model, __version__, key.series_uid, *((s.sop_uid, s.frame) for s in header.slices)]
+    dataset = instance_beside(header.dataset, work)
+    dataset.SeriesNumber += 1000 * (header.number % 10**6) + 10 * (header.place % 100) + kind
+    dataset.SeriesDescription = title[: MAX_LABEL_BYTES - len(remark)] + remark
+    # Positions need a frame of reference; where the scan has lost its own, its series stands for one.
+    dataset.FrameOfReferenceUID = key.frame_of_reference or uid.generate_uid(entropy_srcs=[key.series_uid])
+    if model:
+        dataset.SoftwareVersions = [__version__, model]
+    return dataset
+
+
+def instance_beside(image: Dataset, work: list) -> Dataset:
+    """The first instance of a new series of ours, in the study of `image`. The same `work` gives the same UIDs."""
+    now = datetime.now()
     dataset = item(
         **dict.fromkeys(REQUIRED),
-        SeriesInstanceUID=_uid_of("series", *work),
-        SeriesNumber=FIRST_SERIES_NUMBER + 1000 * (header.number % 10**6) + 10 * (header.place % 100) + kind,
-        SeriesDescription=title[: MAX_LABEL_BYTES - len(remark)] + remark,
+        SeriesInstanceUID=uid_of("series", *work),
+        SeriesNumber=FIRST_SERIES_NUMBER,
         SeriesDate=f"{now:%Y%m%d}",
         SeriesTime=f"{now:%H%M%S}",
-        SOPInstanceUID=_uid_of("instance", *work),
+        SOPInstanceUID=uid_of("instance", *work),
         InstanceNumber=1,
-        # Positions need a frame of reference; where the scan has lost its own, its series stands for one.
-        FrameOfReferenceUID=key.frame_of_reference or uid.generate_uid(entropy_srcs=[key.series_uid]),
         Manufacturer=PRODUCT,
         ManufacturerModelName="sgunet",
         DeviceSerialNumber="1",
-        SoftwareVersions=[__version__, model] if model else __version__,
+        SoftwareVersions=__version__,
     )
     for keyword in REQUIRED + OPTIONAL:
         with suppress(Exception):  # an invalid value, such as a weight of "unknown" or an age of "45", is left out
-            if value := header.dataset.get(keyword):
-                _check_value(header.dataset[keyword])
+            if value := image.get(keyword):
+                _check_value(image[keyword])
                 # A name as read remembers the scan's character set.
                 setattr(dataset, keyword, str(value) if isinstance(value, PersonName) else deepcopy(value))
     return dataset
 
 
-def _uid_of(*parts: object) -> str:
+def uid_of(*parts: object) -> str:
     return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(parts)).int}"
 
 

@@ -1,0 +1,97 @@
+"""The PACS node's delay, its memory over many studies, and whether it loses anything to several senders. Linux only.
+
+python benchmarks/node.py [delay] [memory] [senders] [--scan SCAN.nii.gz] [--model ct] [--studies 200]
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from harness import make_ct
+
+from sgunet_plugin.datasets.phantoms import make_phantom
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from dicom_files import make_slices
+from node_setups import Archive, Node, running_node, send
+
+QUIET_SECONDS, SHORT_QUIET_SECONDS = 10, 2
+RUNS, SENDERS, BATCH, RESULTS = 3, 4, 20, 3
+
+
+def delay(node: Node, archive: Archive, options: argparse.Namespace) -> None:
+    """From the end of the quiet time until the archive has the last result, for 512×512×220."""
+    scan, seconds = make_ct(options.scan), []
+    for _ in range(RUNS):
+        images = list(make_slices(scan))
+        assert set(send(node, images)) == {0}
+        quiet_ends = time.monotonic() + QUIET_SECONDS
+        node.wait_until_done()
+        assert len(archive.of(images[0])) == RESULTS, node.log
+        seconds.append(archive.times[-1] - quiet_ends)
+    print(f"delay: {', '.join(f'{run:.2f}' for run in seconds)} s after the quiet time; median {median(seconds):.2f} s")
+
+
+def memory(node: Node, archive: Archive, options: argparse.Namespace) -> None:
+    scan = make_ct(options.scan) if options.scan else make_phantom(5)[0]
+    for count in range(1, options.studies + 1):
+        assert set(send(node, list(make_slices(scan)))) == {0}
+        if count % BATCH == 0:
+            node.wait_until_done(1200)
+            assert len(archive.received) == RESULTS * BATCH, node.log
+            archive.received.clear()
+            print(f"memory: {resident_mb(node.process.pid):.0f} MB after {count} studies", flush=True)
+
+
+def senders(node: Node, archive: Archive, options: argparse.Namespace) -> None:
+    """Each study's images are dealt out among the senders, so that they also meet within a series."""
+    scan = make_ct(options.scan) if options.scan else make_phantom(5)[0]
+    studies = [list(make_slices(scan)) for _ in range(2 * SENDERS)]
+    images = [image for together in zip(*studies, strict=True) for image in together]
+    shares = [[image for image in images if image.InstanceNumber % SENDERS == sender] for sender in range(SENDERS)]
+    with ThreadPoolExecutor(SENDERS) as pool:
+        acknowledged = sum(statuses.count(0) for statuses in pool.map(send, [node] * SENDERS, shares))
+    node.wait_until_done(1200)
+    segs = [result for result in archive.received if result.Modality == "SEG"]
+    used = {item.ReferencedSOPInstanceUID for seg in segs for item in seg.SourceImageSequence}
+    lost = len({image.SOPInstanceUID for image in images} - used)
+    print(
+        f"senders: {SENDERS} sent {len(images)} images of {len(studies)} studies; {acknowledged} acknowledged, "
+        f"{lost} in no SEG, {len(archive.received)} results of {RESULTS * len(studies)}"
+    )
+
+
+def resident_mb(pid: int) -> float:
+    """With its children's."""
+    own = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    children = [
+        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
+    return (int(own[1]) * 1024 / 1e6 if own else 0) + sum(resident_mb(int(child)) for child in children)
+
+
+def main() -> None:
+    figures = {figure.__name__: figure for figure in (delay, memory, senders)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("figures", nargs="*", help=f"some of {', '.join(figures)}; default: all")
+    parser.add_argument("--scan", type=Path, help="a CT to resample to 220 slices; without it, phantoms are made")
+    parser.add_argument("--model", default="ct")
+    parser.add_argument("--studies", type=int, default=200, help="for memory")
+    options = parser.parse_args()
+    for name in options.figures or figures:
+        settings = "--model", options.model, "--quiet-time", QUIET_SECONDS if name == "delay" else SHORT_QUIET_SECONDS
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Archive() as archive,
+            running_node(Path(folder), archive.address, *settings) as node,
+        ):
+            figures[name](node, archive, options)
+
+
+if __name__ == "__main__":
+    main()
