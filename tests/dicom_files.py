@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from sgunet_plugin.imaging.volume import LPS_TO_RAS, Grid
 
-SOP_CLASSES = {"CT": uid.CTImageStorage, "MR": uid.MRImageStorage}
+SOP_CLASSES = {"CT": uid.CTImageStorage, "MR": uid.MRImageStorage, "PT": uid.PositronEmissionTomographyImageStorage}
 ENHANCED_SOP_CLASSES = {"CT": uid.EnhancedCTImageStorage, "MR": uid.EnhancedMRImageStorage}
 FUNCTIONAL_GROUPS = {
     "PlanePositionSequence": ["ImagePositionPatient"],

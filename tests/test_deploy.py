@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from dicom_files import write_series
 from dicom_readers import read_seg
+from node_setups import Archive, running_node, send
 from pydicom import dcmread
+from test_series_choice import LESS_CONTRAST, write_study
 
 from sgunet_plugin import InputError, __version__, segment
 from sgunet_plugin.datasets.phantoms import make_phantom
@@ -77,7 +79,8 @@ def test_the_app_writes_the_commands_seg_for_a_scan_with_every_trap_of_the_sdk(a
     )
     with pytest.warns(UserWarning):
         segment(tmp_path / "in", phantom_model, tmp_path / "command.dcm")
-    (seg,) = (tmp_path / "out").iterdir()
+    seg, preview, report = sorted((tmp_path / "out").iterdir())
+    assert [dcmread(file).Modality for file in (preview, report)] == ["OT", "SR"]
     ours, commands = dcmread(seg), dcmread(tmp_path / "command.dcm")
     for keyword in (
         "PixelData",
@@ -98,10 +101,10 @@ def test_the_sdks_variables_and_the_choice_of_series(app, phantom_model, tmp_pat
     (tmp_path / "mine" / "phantom").mkdir(parents=True)
     shutil.copy(phantom_model, tmp_path / "mine" / "phantom")
     variables = {"HOLOSCAN_INPUT_PATH": "study", "HOLOSCAN_OUTPUT_PATH": "segs", "HOLOSCAN_MODEL_PATH": "mine"}
-    result = app(**variables)
-    assert result.returncode == 1 and result.stderr.count("\n") == 1 and "2 usable series" in result.stderr
+    result = app(**variables, SGUNET_SERIES="7")
+    assert result.returncode == 1 and result.stderr.count("\n") == 1 and "no series '7'" in result.stderr
     assert not (tmp_path / "segs").exists()
-    assert app(**variables, SGUNET_SERIES="all").returncode == 0
+    assert app(**variables, SGUNET_RESULTS="seg").returncode == 0, "both of a tie are done"
     assert len({dcmread(p).ReferencedSeriesSequence[0].SeriesInstanceUID for p in (tmp_path / "segs").iterdir()}) == 2
     result = app("--series", "1", "-m", "typo.onnx", **variables)
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "no such model" in result.stderr
@@ -113,10 +116,26 @@ def test_a_series_that_fails_does_not_stop_the_others(app, phantom_model, tmp_pa
         paths = write_series(SCAN, tmp_path / "input" / str(number), StudyInstanceUID="1.2", SeriesNumber=number)
         if number != 2:
             paths[5].write_bytes(b"")
-    result = app("--series", "all", "-m", phantom_model)
+    result = app("--series", "all", "-m", phantom_model, "--results", "seg")
     assert result.returncode == 1 and result.stdout.split() == ["output/segmentation_series2.dcm"]
     assert [line.split(": ")[1] for line in result.stderr.splitlines()] == [f"segmentation_series{n}" for n in (1, 3)]
     assert read_seg(tmp_path / "output" / "segmentation_series2.dcm", SCAN.grid).max() == 4
+
+
+@pytest.mark.full
+def test_the_best_ct_beside_a_pet_gets_the_nodes_results(app, phantom_model, tmp_path):
+    study = write_study(tmp_path / "input", (SCAN, {"Modality": "PT"}), LESS_CONTRAST, SCAN)
+    options = "--model", phantom_model, "--results", "seg,sr,sc,rtstruct"
+    result = app(*options)
+    assert result.returncode == 0 and "over [1] (not CT or MR), [2] (less contrast)" in result.stderr
+    with Archive() as archive, running_node(tmp_path, archive.address, *options, "--quiet-time", 2) as node:
+        send(node, list(map(dcmread, study.glob("*/*"))))
+        node.wait_until_done()
+    ours = {one.SOPInstanceUID: one for one in map(dcmread, (tmp_path / "output").iterdir())}
+    assert len(ours) == len(archive.received) == 4
+    for theirs in archive.received:
+        for keyword in "PixelData", "ContentSequence", "ROIContourSequence", "SeriesDescription":
+            assert ours[theirs.SOPInstanceUID].get(keyword) == theirs.get(keyword)
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """From a spooled study to its results, or to the report of why it has none. This runs in the worker's process."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,11 +35,7 @@ _opened = cache(Model)
 
 def load(settings: Settings) -> None:
     """Everything that does not depend on a study, so that a wrong option stops the node as it starts."""
-    if (
-        settings.series
-        and settings.series not in ("all", *PHASES)
-        and not settings.series.replace(".", "", 1).isdigit()
-    ):
+    if settings.series not in (None, "all", *PHASES) and not re.fullmatch(r"\d+(\.\d+)?", str(settings.series)):
         raise InputError(f"--series must be a number, all, or one of {', '.join(PHASES)}")
     for name in [settings.model] if settings.model else SHIPPED:
         _opened(name, settings.threads, settings.device)

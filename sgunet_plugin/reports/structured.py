@@ -13,7 +13,7 @@ from sgunet_plugin import __version__
 from sgunet_plugin.imaging.dicom import derived
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.organs import coding
-from sgunet_plugin.reports.measurements import OrganMeasurement
+from sgunet_plugin.reports.measurements import OrganMeasurement, Status
 from sgunet_plugin.reports.phase import contrast_phase
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def write_report(result: "Result", path: Path, uid_seed: str) -> None:
     groups = []
     for organ in result.organs or [OrganMeasurement(1, names[1], None)]:
         number = numbers[organ.label]
+        statuses = dict.fromkeys([organ.status, *[Status.CUT_OFF] * organ.cut_off])  # an edited one may be cut off
         category, kind, side = (code and Code(code.value, "SCT", code.meaning) for code in coding(organ.organ))
         groups.append(
             sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
@@ -56,7 +57,7 @@ def write_report(result: "Result", path: Path, uid_seed: str) -> None:
                 finding_sites=[sr.FindingSite(kind, side)] if kind else None,
                 algorithm_id=algorithm,
                 measurements=_measurements(organ, modality),
-                qualitative_evaluations=[sr.QualitativeEvaluation(_own("status"), _own(organ.status))],
+                qualitative_evaluations=[sr.QualitativeEvaluation(_own("status"), _own(status)) for status in statuses],
             )
         )
     device = sr.DeviceObserverIdentifyingAttributes(derived.uid_of(derived.PRODUCT), derived.PRODUCT)

@@ -18,7 +18,7 @@ from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.stacks import usual_gap
-from sgunet_plugin.imaging.geometry import label_boxes
+from sgunet_plugin.imaging.geometry import label_boxes, slice_voxel_ml
 from sgunet_plugin.imaging.organs import ANATOMICAL_STRUCTURE, coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
@@ -43,9 +43,12 @@ def write_rtstruct(
     mask = derived.mask_of(result)
     slices = mask.header.slices
     contours: dict[int, list[Dataset]] = defaultdict(list)
+    volumes: dict[int, float] = defaultdict(float)
     for layer in derived.layers_of(result):
         for value, box in label_boxes(layer.voxels).items():
-            for index, polygons in sorted(outlines(layer.voxels[box] == value).items()):
+            inside = layer.voxels[box] == value
+            volumes[value] += np.count_nonzero(inside, (1, 2)) @ slice_voxel_ml(mask.grid)[box[0]]
+            for index, polygons in sorted(outlines(inside).items()):
                 image = slices[box[0].start + index]
                 contours[value] += [_contour(image, polygon + (box[1].start, box[2].start)) for polygon in polygons]
     names = derived.label_names(mask, set(contours))
@@ -62,7 +65,9 @@ def write_rtstruct(
         StructureSetTime=dataset.SeriesTime,
         ApprovalStatus="UNAPPROVED",
         ReferencedFrameOfReferenceSequence=[_frame_of_reference(slices)],
-        StructureSetROISequence=[_roi(*label, dataset.FrameOfReferenceUID, algorithm) for label in names.items()],
+        StructureSetROISequence=[
+            _roi(value, name, volumes[value], dataset.FrameOfReferenceUID, algorithm) for value, name in names.items()
+        ],
         ROIContourSequence=[_roi_contours(value, name, contours[value]) for value, name in names.items()],
         RTROIObservationsSequence=[_observation(value, name) for value, name in names.items()],
     )
@@ -83,10 +88,11 @@ def _frame_of_reference(slices: list[Slice]) -> Dataset:
     return item(FrameOfReferenceUID=key.frame_of_reference, RTReferencedStudySequence=[study])
 
 
-def _roi(value: int, name: str, frame_of_reference: str, algorithm: str) -> Dataset:
+def _roi(value: int, name: str, ml: float, frame_of_reference: str, algorithm: str) -> Dataset:
     return item(
         ROINumber=value,
         ROIName=name,
+        ROIVolume=f"{ml:.2f}" if ml else None,
         ReferencedFrameOfReferenceUID=frame_of_reference,
         ROIGenerationAlgorithm=algorithm,
     )
