@@ -21,7 +21,7 @@ def own_process() -> Iterator[None]:
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """For work that leaves little garbage. Searching highdicom's tables for some takes longer than writing a SEG."""
+    """For work that leaves little garbage, where searching the libraries' tables for some is time lost."""
     gc.disable()
     try:
         yield

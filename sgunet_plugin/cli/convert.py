@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from sgunet_plugin.cli.measure import parse_names
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES, RESULTS, parse_results
+from sgunet_plugin.startup import import_without
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    import_without("nibabel", "pydicom")
     from sgunet_plugin.imaging.masks import open_mask, with_stored_findings
     from sgunet_plugin.inference.edited import edited_result
     from sgunet_plugin.inference.scans import find_scan

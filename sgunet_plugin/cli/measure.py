@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.startup import import_without
 
 EXAMPLE = "measure scan.nii.gz corrected.nii.gz -o volumes.csv"
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    import_without("nibabel", "pydicom")
     from sgunet_plugin.imaging.masks import open_mask
     from sgunet_plugin.inference.edited import edited_result
     from sgunet_plugin.inference.scans import find_scan

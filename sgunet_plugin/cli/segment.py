@@ -61,6 +61,10 @@ def _is_folder(output: str) -> bool:
 @no_garbage_collection()
 def _run_one(options: argparse.Namespace) -> None:
     from sgunet_plugin.imaging.io import volume_stem, volume_suffix
+
+    if not volume_suffix(options.input):
+        import_without("pydicom", "gdcm", "requests", "tqdm", "PIL")
+    import_without("nibabel", "pydicom", "scipy")
     from sgunet_plugin.inference.job import model_opener, segment_scan
     from sgunet_plugin.inference.scans import find_scan
     from sgunet_plugin.reports.outputs import Outputs
@@ -73,10 +77,6 @@ def _run_one(options: argparse.Namespace) -> None:
         mask /= volume_stem(options.input) + FORMATS[options.format or "nii.gz"]
     outputs = Outputs(mask, **{field.name: getattr(options, field.name) for field in fields(Outputs)[1:]})
     outputs.check([options.input])
-    if not (suffix := volume_suffix(options.input)):
-        import_without("pydicom", "gdcm", "requests")
-    elif "nii" in f"{suffix} {outputs.mask_format}" or outputs.need_voxels:
-        import_without("nibabel", "pydicom")
     scan = find_scan(options.input, options.series, model_opener(options.model, options.threads, options.device))
     if scan.why:
         print(f"{scan.origin}: {scan.why}", file=sys.stderr)
@@ -87,12 +87,9 @@ def _run_one(options: argparse.Namespace) -> None:
 def _run_cohort(options: argparse.Namespace) -> None:
     from sgunet_plugin.cohort.report import PAGE
     from sgunet_plugin.cohort.run import segment_cohort
-    from sgunet_plugin.reports.outputs import load_writer
 
     if options.preview:
         raise InputError(f"a cohort's previews go in {Path(options.output, PAGE)}; leave out --preview")
-    with no_garbage_collection():
-        load_writer(options.format)
     shared = {name: value for name, value in vars(options).items() if name not in ("command", "input", "preview")}
     summary = segment_cohort(options.input, **shared, progress=True)
     for kind, lines in ("warning", summary.warnings), ("error", summary.failures):

@@ -1,12 +1,10 @@
 """One series' job for the node and the Deploy app: segment it, and write its results for an archive."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sgunet_plugin.errors import blaming
 from sgunet_plugin.files import check_output
-from sgunet_plugin.imaging.dicom.seg import load_tables
 from sgunet_plugin.inference.job import run_job
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import ModelFor, Scan
@@ -18,8 +16,6 @@ def segment_into(scan: Scan, files: Mapping[str, Path], model_for: ModelFor) -> 
     """`files` go by format."""
     for file in files.values():
         check_output(file, scan.files)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(load_tables)
-        result = run_job(scan, Outputs(), model_for, keep_scan=True)
+    result = run_job(scan, Outputs(), model_for, keep_scan=True)
     with blaming(scan.origin):
         return write_results(result, files)

@@ -12,7 +12,7 @@ from sgunet_plugin.inference.modality import default_model
 from sgunet_plugin.inference.result import Result
 from sgunet_plugin.inference.scans import ModelFor, Scan, read_image
 from sgunet_plugin.inference.shipped import model_path
-from sgunet_plugin.reports.outputs import Outputs, load_writer
+from sgunet_plugin.reports.outputs import Outputs
 from sgunet_plugin.threads import checked_threads
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def segment_scan(
     threads: int | None = None,
     device: str | None = None,
 ) -> Result:
-    """Check the outputs, then run the job while another thread opens the model and loads the writer."""
+    """Check the outputs, then run the job while another thread opens the model."""
     if not isinstance(model, str | Path | None):
         if device not in (None, model.device):
             raise InputError(f"the Model was opened on {model.device}; open it as Model(..., device={device!r})")
@@ -46,7 +46,6 @@ def segment_scan(
         return run_job(scan, outputs, lambda first: opened(chosen(first)))
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(opened, likely)
-        pool.submit(load_writer, outputs.mask_format)
         return run_job(
             scan, outputs, lambda first: opening.result() if (name := chosen(first)) == likely else opened(name)
         )

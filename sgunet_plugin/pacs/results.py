@@ -14,7 +14,6 @@ from sgunet_plugin.errors import InputError, failure_line
 from sgunet_plugin.files import FULL
 from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
-from sgunet_plugin.imaging.dicom.seg import load_tables
 from sgunet_plugin.imaging.dicom.series import USUAL_MODALITIES, Series, listing, numbered, survey, usable_series
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.choice import PHASES, choose_scans
@@ -39,7 +38,6 @@ def load(settings: Settings) -> None:
         raise InputError(f"--series must be a number, all, or one of {', '.join(PHASES)}")
     for name in [settings.model] if settings.model else SHIPPED:
         _opened(name, settings.threads, settings.device)
-    load_tables()
 
 
 def make_results(task: Task, settings: Settings) -> list[str]:

@@ -33,14 +33,6 @@ def file_stems(names: Mapping[int, str]) -> dict[int, str]:
     return {label: stem if counts[stem.casefold()] == 1 else f"{stem}-{label}" for label, stem in stems.items()}
 
 
-def load_writer(format: str | None) -> None:
-    """Do ahead of time the slow part of a first SEG, which does not depend on the mask."""
-    if format == "seg":
-        from sgunet_plugin.imaging.dicom.seg import load_tables
-
-        load_tables()
-
-
 @dataclass(frozen=True)
 class Outputs:
     """`format` is needed only where the mask's suffix leaves it open: `.dcm` is a SEG unless it is `rtstruct`.

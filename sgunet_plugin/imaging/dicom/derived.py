@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from pydicom import DataElement, Dataset, FileMetaDataset, config, dcmwrite, uid
+from pydicom.charset import convert_encodings
 from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, PersonName, validate_value
 
 from sgunet_plugin import __version__
@@ -175,8 +176,8 @@ def item(**values: object) -> Dataset:
     return dataset
 
 
-def code_item(code: Code) -> Dataset:
-    return item(CodeValue=code.value, CodingSchemeDesignator="SCT", CodeMeaning=code.meaning)
+def code_item(code: Code, scheme: str = "SCT") -> Dataset:
+    return item(CodeValue=code.value, CodingSchemeDesignator=scheme, CodeMeaning=code.meaning)
 
 
 def reference(image: Slice, with_frame: bool = True) -> Dataset:
@@ -243,11 +244,20 @@ def _check_value(element: DataElement) -> None:
         raise ValueError(element.keyword)
 
 
-def save(dataset: Dataset, path: Path, transfer_syntax: uid.UID, names: dict[int, str]) -> None:
-    """Write in Latin-1, which older planning systems expect, unless some text needs UTF-8."""
+def save(
+    dataset: Dataset, path: Path, transfer_syntax: uid.UID, names: dict[int, str], as_encoded: bool = False
+) -> None:
+    """Write in Latin-1, which older planning systems expect, unless some text needs UTF-8.
+
+    `as_encoded` keeps pydicom from parsing raw elements again, and from choosing between a PixelData's OB and OW.
+    """
     copied = (dataset[keyword] for keyword in REQUIRED + OPTIONAL + OWN_TEXTS if keyword in dataset)
     texts = [*names.values(), *(str(element.value) for element in copied if element.VR in CUSTOMIZABLE_CHARSET_VR)]
     dataset.SpecificCharacterSet = "ISO_IR 100" if max("".join(texts)) <= "\xff" else "ISO_IR 192"
+    if as_encoded:
+        dataset.set_original_encoding(
+            transfer_syntax.is_implicit_VR, True, convert_encodings(dataset.SpecificCharacterSet)
+        )
     dataset.file_meta = FileMetaDataset(item(TransferSyntaxUID=transfer_syntax))
     with atomic_output(path) as partial:
         dcmwrite(partial, dataset, enforce_file_format=True)

@@ -16,6 +16,7 @@ from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
 from pydicom.filereader import read_dataset, read_partial, read_preamble
 from pydicom.tag import Tag
+from pydicom.valuerep import STR_VR
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.dicom.sources import Source
@@ -34,6 +35,8 @@ PIXEL_OPTIONS = {
 }
 #: For a file with no meta header, by whether its value representations are implicit.
 BARE_SYNTAXES: dict[bool | None, uid.UID] = {True: uid.ImplicitVRLittleEndian, False: uid.ExplicitVRLittleEndian}
+#: One value that reads the same in every character set, and so needs none of pydicom's slow conversion.
+PLAIN_TEXT = re.compile(rb"[\w .:+-]*\0?")
 DAMAGED = "is truncated or corrupt; copy or export it again, or remove it"
 LOGGERS = [logging.getLogger(name) for name in ("pydicom", "pydicom.pixels.utils", "pydicom.pixels.decoders.base")]
 _IGNORE_PYDICOM = ("ignore", None, Warning, re.compile(r"pydicom\."), 0)
@@ -171,8 +174,17 @@ def unreadable(error: Exception) -> str | None:
 
 def text(dataset: Dataset, keyword: str) -> str:
     tag = _tag(keyword)  # by keyword, each absent element would cost an exception
-    value = dataset[tag].value if tag in dataset else None
+    if (element := dataset.get_item(tag)) is None:
+        return ""
+    if isinstance(stored := element.value, bytes) and _is_text(keyword) and PLAIN_TEXT.fullmatch(stored):
+        return stored.decode().rstrip("\0").strip()
+    value = dataset[tag].value
     return "" if value is None else str(value).strip()
+
+
+@cache
+def _is_text(keyword: str) -> bool:
+    return dictionary_VR(keyword) in STR_VR
 
 
 def numbers(dataset: Dataset, keyword: str) -> list[float]:

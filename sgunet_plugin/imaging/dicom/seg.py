@@ -1,32 +1,72 @@
-"""Writing a mask as a binary DICOM Segmentation."""
+"""Writing a mask as a binary DICOM Segmentation.
 
+highdicom would take longer to load than this takes to write, and refuses much that real headers hold.
+"""
+
+import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-import highdicom
 import numpy as np
 from pydicom import Dataset, uid
-from pydicom.pixels import unpack_bits
-from pydicom.sr.coding import Code
+from pydicom.dataelem import RawDataElement
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
+from pydicom.tag import ItemTag, Tag
 from pydicom.valuerep import format_number_as_ds
 
 from sgunet_plugin import __version__
 from sgunet_plugin.findings import Finding
 from sgunet_plugin.imaging.dicom import derived
+from sgunet_plugin.imaging.dicom.derived import code_item, item, reference
 from sgunet_plugin.imaging.dicom.elements import quiet_pydicom
 from sgunet_plugin.imaging.dicom.headers import Slice
 from sgunet_plugin.imaging.dicom.regular import seg_findings
 from sgunet_plugin.imaging.dicom.stacks import mean_gap, usual_gap
-from sgunet_plugin.imaging.organs import coding, colour
+from sgunet_plugin.imaging.organs import Code, coding, colour
 from sgunet_plugin.imaging.volume import Volume
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
 
-ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+ARTIFICIAL_INTELLIGENCE = Code("123110", "Artificial Intelligence")
+SEGMENTATION = Code("113076", "Segmentation")
+SOURCE_IMAGE = Code("121322", "Source image for image processing operation")
 MAX_COMMENT_BYTES = 10240
 LOSSY = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
+#: What the frames are ordered by, and the functional group that holds each.
+DIMENSIONS = {
+    "ReferencedSegmentNumber": "SegmentIdentificationSequence",
+    "ImagePositionPatient": "PlanePositionSequence",
+}
+BINARY_SEG = {
+    "SOPClassUID": uid.SegmentationStorage,
+    "Modality": "SEG",
+    "ImageType": ["DERIVED", "PRIMARY"],
+    "SegmentationType": "BINARY",
+    "ContentLabel": "SEGMENTATION",
+    "ContentDescription": "",
+    "ContentCreatorName": "",
+    "SamplesPerPixel": 1,
+    "PhotometricInterpretation": "MONOCHROME2",
+    "PresentationLUTShape": "IDENTITY",
+    "BitsAllocated": 1,
+    "BitsStored": 1,
+    "HighBit": 0,
+    "PixelRepresentation": 0,
+    "LossyImageCompression": "00",
+}
+#: From linear sRGB to CIE XYZ, as shares of white's.
+TO_XYZ = np.array([[0.43395, 0.37621, 0.18984], [0.21267, 0.71516, 0.07217], [0.01776, 0.10948, 0.87276]])
+
+
+class _Frame(NamedTuple):
+    """The pixels that have a label's `value` in one `plane`, which lies on the slice at `place`."""
+
+    value: int
+    place: int
+    plane: np.ndarray
 
 
 @quiet_pydicom()
@@ -40,131 +80,117 @@ def write_seg(
     result = derived.on_its_scan(result, scan)
     mask, layers = derived.mask_of(result), derived.layers_of(result)
     result = result.noting(*seg_findings(mask.grid))
-    labels = [derived.labels_by_slice(layer) for layer in layers]
-    names = derived.label_names(mask, {value for by_slice in labels for values in by_slice for value in values})
-    instance = derived.new_instance(result, derived.Kind.ORGANS, uid_seed)
-    segments = [_segment(number, *label, result) for number, label in enumerate(names.items(), 1)]
-    seg, *others = (
-        _segmentation(layer, [i for i, values in enumerate(by_slice) if values], list(names), segments, instance)
-        for layer, by_slice in zip(layers, labels, strict=True)
-    )
-    if others:
-        _merge(seg, others)
-    seg.update(instance)
+    frames = [
+        _Frame(value, place, layer.voxels[place])
+        for layer in layers
+        for place, values in enumerate(derived.labels_by_slice(layer))
+        for value in values
+    ]
+    names = derived.label_names(mask, {frame.value for frame in frames})
+    # A SEG must have a frame, so an empty mask keeps two slices: enough to state their spacing.
+    frames = frames or [_Frame(min(names), place, mask.voxels[place]) for place in (0, 1)]
+    frames.sort(key=lambda frame: frame[:2])
+    seg = derived.new_instance(result, derived.Kind.ORGANS, uid_seed)
+    seg.update(item(**BINARY_SEG, ContentDate=seg.SeriesDate, ContentTime=seg.SeriesTime))
     seg.ImageComments = derived.comments(result, MAX_COMMENT_BYTES)
-    if mask.header.dataset.get(LOSSY[0]) == "01":
-        for keyword in filter(mask.header.dataset.get, LOSSY):
-            seg.add(mask.header.dataset[keyword])
-    _refer_to(mask.header.slices, seg)
-    derived.save(seg, path, uid.ExplicitVRLittleEndian, names)
+    seg.SegmentSequence = [_segment(number, *label, result) for number, label in enumerate(names.items(), 1)]
+    seg.SegmentsOverlap = "YES" if layers[1:] else "NO"
+    _add_scan(seg, mask)
+    _add_frames(seg, frames, mask.header.slices, list(names))
+    derived.save(seg, path, uid.ExplicitVRLittleEndian, names, as_encoded=True)
     return result.findings
 
 
-def _segmentation(mask: Volume, filled: list[int], values: list[int], segments: list, instance: Dataset) -> Dataset:
-    slices = mask.header.slices
-    # A SEG must have a frame, so an empty mask keeps two slices: enough to state their spacing.
-    span = slice(filled[0], filled[-1] + 1) if filled else slice(0, 2)
-    # Readers that assume a regular grid take this for its spacing. With a slice missing, the mean would misplace all.
-    thickness = mean_gap(slices) if mask.grid.slice_positions is None else usual_gap(slices)
-    return highdicom.seg.Segmentation(
-        source_images=[_stand_in(slices, i, thickness, instance) for i in range(span.start, span.stop)],
-        pixel_array=_renumbered(mask.voxels[span], values),
-        segmentation_type="BINARY",
-        segment_descriptions=segments,
-        omit_empty_frames=bool(filled),
-        series_instance_uid=instance.SeriesInstanceUID,
-        series_number=instance.SeriesNumber,
-        sop_instance_uid=instance.SOPInstanceUID,
-        instance_number=instance.InstanceNumber,
-        manufacturer=instance.Manufacturer,
-        manufacturer_model_name=instance.ManufacturerModelName,
-        software_versions=__version__,
-        device_serial_number=instance.DeviceSerialNumber,
-        content_label="SEGMENTATION",
-    )
-
-
-def _merge(seg: Dataset, others: list[Dataset]) -> None:
-    """Add other layers' frames. highdicom would take overlapping segments only as a whole volume for each."""
-    parts = [seg, *others]
-    bits = [unpack_bits(part.PixelData)[: part.NumberOfFrames * seg.Rows * seg.Columns] for part in parts]
-    frames = [frame for part in parts for frame in part.PerFrameFunctionalGroupsSequence]
-    indices = [int(_source_image(frame).ReferencedSOPInstanceUID) for frame in frames]
-    for frame, rank in zip(frames, np.unique(indices, return_inverse=True)[1].tolist(), strict=True):
-        content = frame.FrameContentSequence[0]
-        content.DimensionIndexValues = [content.DimensionIndexValues[0], rank + 1]
-    seg.PixelData = np.packbits(np.concatenate(bits), bitorder="little").tobytes()
-    seg.PerFrameFunctionalGroupsSequence, seg.NumberOfFrames, seg.SegmentsOverlap = frames, len(frames), "YES"
-
-
-def load_tables() -> None:
-    """highdicom loads the standard's tables on first use, which takes longer than writing a SEG."""
-    blank = highdicom.SOPClass("1", "1", 1, "1", uid.SegmentationStorage, 1, "SEG")
-    blank.copy_patient_and_study_information(blank)
-
-
-def _stand_in(slices: list[Slice], index: int, thickness: float, instance: Dataset) -> Dataset:
-    """A slice's geometry as a plain image whose UID is its index, for `_refer_to` to replace.
-
-    highdicom refuses, or logs, much that real headers hold, and takes neither part of a multi-frame image nor several.
-    """
+def _add_scan(seg: Dataset, mask: Volume) -> None:
+    slices, source = mask.header.slices, mask.header.dataset
     first = slices[0]
-    return derived.item(
-        **dict.fromkeys(derived.REQUIRED) | {"StudyInstanceUID": instance.StudyInstanceUID},
-        SeriesInstanceUID=first.key.series_uid,
-        FrameOfReferenceUID=instance.FrameOfReferenceUID,
-        SOPClassUID=uid.CTImageStorage,
-        SOPInstanceUID=str(index),
-        Rows=first.shape[0],
-        Columns=first.shape[1],
-        PixelSpacing=_decimals(first.spacing),
-        SliceThickness=format_number_as_ds(round(float(thickness), 6)),
-        ImageOrientationPatient=_decimals(first.orientation),
-        ImagePositionPatient=_decimals(slices[index].position),
+    if source.get(LOSSY[0]) == "01":
+        for keyword in filter(source.get, LOSSY):
+            seg.add(source[keyword])
+    images = [reference(image, with_frame=False) for image in {image.sop_uid: image for image in slices}.values()]
+    seg.ReferencedSeriesSequence = [item(SeriesInstanceUID=first.key.series_uid, ReferencedInstanceSequence=images)]
+    seg.SourceImageSequence = images
+    seg.Rows, seg.Columns = first.shape
+    # Readers that assume a regular grid take this for its spacing. With a slice missing, the mean would misplace all.
+    (gap,) = _decimals(np.round([mean_gap(slices) if mask.grid.slice_positions is None else usual_gap(slices)], 6))
+    measures = item(PixelSpacing=_decimals(first.spacing), SliceThickness=gap, SpacingBetweenSlices=gap)
+    plane = item(ImageOrientationPatient=_decimals(first.orientation))
+    seg.SharedFunctionalGroupsSequence = [item(PixelMeasuresSequence=[measures], PlaneOrientationSequence=[plane])]
+
+
+def _add_frames(seg: Dataset, frames: list[_Frame], slices: list[Slice], values: list[int]) -> None:
+    """What frames share is encoded once, which makes thousands of them cheap."""
+    organisation = {"DimensionOrganizationUID": uid.generate_uid(entropy_srcs=[seg.SOPInstanceUID])}
+    seg.DimensionOrganizationSequence = [item(**organisation)]
+    seg.DimensionIndexSequence = [
+        item(**organisation, DimensionIndexPointer=Tag(keyword), FunctionalGroupPointer=Tag(group))
+        for keyword, group in DIMENSIONS.items()
+    ]
+    ranks = {place: rank for rank, place in enumerate(sorted({frame.place for frame in frames}), 1)}
+    numbers = {value: number for number, value in enumerate(values, 1)}
+    sources = {place: _encoded(DerivationImageSequence=_derivation(slices[place])) for place in ranks}
+    positions = {
+        place: _encoded(PlanePositionSequence=item(ImagePositionPatient=_decimals(slices[place].position)))
+        for place in ranks
+    }
+    segments = {v: _encoded(SegmentIdentificationSequence=item(ReferencedSegmentNumber=numbers[v])) for v in values}
+    content = _encoded(FrameContentSequence=item(DimensionIndexValues=[0, 0]))[:-8]
+    groups = (
+        sources[place] + content + struct.pack("<II", numbers[value], ranks[place]) + positions[place] + segments[value]
+        for value, place, _ in frames
     )
+    items = b"".join(struct.pack("<HHI", ItemTag.group, ItemTag.element, len(group)) + group for group in groups)
+    tag = Tag("PerFrameFunctionalGroupsSequence")
+    seg[tag], seg.NumberOfFrames = RawDataElement(tag, "SQ", len(items), items, 0, False, True), len(frames)
+    # Eight frames end on a byte, whatever their size.
+    eights = ([plane == value for value, _, plane in frames[start : start + 8]] for start in range(0, len(frames), 8))
+    seg.add_new("PixelData", "OB", b"".join(np.packbits(eight, bitorder="little").tobytes() for eight in eights))
 
 
-def _source_image(frame: Dataset) -> Dataset:
-    return frame.DerivationImageSequence[0].SourceImageSequence[0]
+def _encoded(**sequences: Dataset) -> bytes:
+    """A functional group, given as its one item."""
+    buffer = DicomBytesIO()
+    buffer.is_implicit_VR, buffer.is_little_endian = False, True
+    write_dataset(buffer, item(**{keyword: [only] for keyword, only in sequences.items()}))
+    return buffer.getvalue()
 
 
-def _refer_to(slices: list[Slice], seg: Dataset) -> None:
-    images = list(map(_source_image, seg.PerFrameFunctionalGroupsSequence))
-    # Segments on one slice may share an item, so read every index before replacing any.
-    for image, index in [(image, int(image.ReferencedSOPInstanceUID)) for image in images]:
-        image.update(derived.reference(slices[index]))
-    instances = {image.sop_uid: image for image in slices}.values()
-    seg.SourceImageSequence = [derived.reference(image, with_frame=False) for image in instances]
-    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = seg.SourceImageSequence
+def _derivation(image: Slice) -> Dataset:
+    source = reference(image)
+    source.SpatialLocationsPreserved, source.PurposeOfReferenceCodeSequence = "YES", [code_item(SOURCE_IMAGE, "DCM")]
+    return item(SourceImageSequence=[source], DerivationCodeSequence=[code_item(SEGMENTATION, "DCM")])
 
 
-def _renumbered(voxels: np.ndarray, values: list[int]) -> np.ndarray:
-    dtype = np.min_scalar_type(len(values))
-    if values[-1] == len(values):
-        return voxels.astype(dtype, copy=False)
-    numbers = np.zeros(values[-1] + 1, dtype)
-    numbers[values] = range(1, len(values) + 1)
-    return numbers[voxels]
-
-
-def _segment(number: int, value: int, name: str, result: "Result | Volume") -> highdicom.seg.SegmentDescription:
+def _segment(number: int, value: int, name: str, result: "Result | Volume") -> Dataset:
     category, kind, laterality = coding(name)
-    segment = highdicom.seg.SegmentDescription(
-        segment_number=number,
-        segment_label=name,
-        segmented_property_category=Code(category.value, "SCT", category.meaning),
-        segmented_property_type=Code(kind.value, "SCT", kind.meaning),
-        algorithm_type=derived.algorithm_type(result),
-        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
-            derived.PRODUCT, ARTIFICIAL_INTELLIGENCE, derived.model_of(result) or __version__
-        ),
-        display_color=highdicom.color.CIELabColor.from_rgb(*colour(name, value)),
-    )
-    segment.SegmentDescription = f"{derived.LABEL_VALUE}{value}"
+    kind_item = code_item(kind)
     if laterality:
-        kind_item = segment.SegmentedPropertyTypeCodeSequence[0]
-        kind_item.SegmentedPropertyTypeModifierCodeSequence = [derived.code_item(laterality)]
-    return segment
+        kind_item.SegmentedPropertyTypeModifierCodeSequence = [code_item(laterality)]
+    algorithm = item(
+        AlgorithmFamilyCodeSequence=[code_item(ARTIFICIAL_INTELLIGENCE, "DCM")],
+        AlgorithmName=derived.PRODUCT,
+        AlgorithmVersion=derived.model_of(result) or __version__,
+    )
+    return item(
+        SegmentNumber=number,
+        SegmentLabel=name,
+        SegmentDescription=f"{derived.LABEL_VALUE}{value}",
+        SegmentedPropertyCategoryCodeSequence=[code_item(category)],
+        SegmentedPropertyTypeCodeSequence=[kind_item],
+        SegmentAlgorithmType=derived.algorithm_type(result),
+        SegmentAlgorithmName=derived.PRODUCT,
+        SegmentationAlgorithmIdentificationSequence=[algorithm],
+        RecommendedDisplayCIELabValue=_cielab(colour(name, value)),
+    )
+
+
+def _cielab(rgb: Sequence[int]) -> list[int]:
+    """In DICOM's 16 bits, against the D65 white that dcmqi and highdicom assume."""
+    shares = np.divide(rgb, 255)
+    xyz = TO_XYZ @ np.where(shares > 0.04045, ((shares + 0.055) / 1.055) ** 2.4, shares / 12.92)
+    x, y, z = np.where(xyz > (6 / 29) ** 3, np.cbrt(xyz), xyz * 841 / 108 + 4 / 29)
+    lab = np.array([(116 * y - 16) / 100, (500 * (x - y) + 128) / 255, (200 * (y - z) + 128) / 255])
+    return (lab * 0xFFFF).round().astype(int).tolist()
 
 
 def _decimals(numbers: np.ndarray) -> list[str]:
