@@ -168,6 +168,28 @@ def test_several_series_are_never_chosen_silently(phantom_model, scans, out, mas
     assert zipped or set(written(out, "*.dcm")) == {"p1", "p2_series1", "p2_series2"}
 
 
+def test_each_study_gets_its_best_series(run, scans, out, masks):
+    study = {"StudyInstanceUID": "1.2", "FrameOfReferenceUID": "1.3"}
+    write_series(SCANS[0], scans / "p" / "sharp", **study, SeriesNumber=2, ConvolutionKernel="B70f")
+    write_series(SCANS[0], scans / "p" / "soft", **study, SeriesNumber=3)
+    assert run().failures == []
+    assert_masks(out, {"p_series3": masks[0]})
+
+
+def test_a_headers_voxels_and_slicers_segments_are_not_scans_of_their_own(run, scans, out, masks, phantom_model):
+    write_volume(SCANS[0], scans / "a.nrrd")
+    write_volume(make_phantom(0)[1], scans / "a.seg.nrrd")
+    sitk.WriteImage(sitk.ReadImage(scans / "a.nrrd"), header := scans / "b.mhd")
+    header.write_text(header.read_text().replace("b.raw", "voxels.raw"))
+    (scans / "b.raw").rename(scans / "voxels.raw")
+    assert run().failures == []
+    assert_masks(out, {"a": masks[0], "b": masks[0]})
+    header.write_text(header.read_text().replace("voxels.raw", "voxels.nii"))
+    voxels = (scans / "voxels.raw").rename(scans / "voxels.nii")
+    with pytest.raises(SystemExit, match="would replace an input"):
+        main(["segment", str(header), "-o", str(voxels), "--model", str(phantom_model)])
+
+
 def test_a_study_lost_inside_a_zip_is_a_failure(phantom_model, scans, out):
     write_series(SCANS[0], scans / "good")
     save([next(make_slices(SCANS[1]))], scans / "one_slice")

@@ -12,6 +12,7 @@ from dicom_files import write_series
 from test_cohort import SCANS, fill, table
 
 from sgunet_plugin import InputError
+from sgunet_plugin.cli import main
 from sgunet_plugin.cohort import run as run_module
 from sgunet_plugin.cohort.run import segment_cohort
 from sgunet_plugin.guard import digest
@@ -84,6 +85,41 @@ def test_an_edit_that_slicer_saved_beside_the_mask_is_taken_unless_both_are_edit
     assert "move all but one away" in run().failures[0] and rows(out, "case.0")[""]["status"] == "failed"
     (out / "case.0.seg.nrrd").unlink()
     assert run().edited == 1
+
+
+def test_a_mask_that_is_edited_after_a_run_in_another_format_stays(run, out):
+    run()
+    run(format="nrrd")
+    millilitres = halve_liver(out / "case.0.nii.gz")
+    assert [run(format=format).edited for format in ("nrrd", "nii.gz")] == [1, 1]
+    assert float(rows(out, "case.0")["liver"]["volume_ml"]) == pytest.approx(millilitres, abs=0.01)
+
+
+@pytest.mark.parametrize("format", ["seg", "rtstruct"])
+def test_an_edit_that_is_saved_as_dicom(run, out, tmp_path, phantom_model, format):
+    write_series(SCANS[0], tmp_path / "dicom" / "p")
+    segment_cohort("dicom", "maps", phantom_model)
+    millilitres = halve_liver(tmp_path / "maps" / "p.nii.gz")
+    run("dicom", format=format)
+    main(f"convert maps/p.nii.gz --scan dicom/p -o edited.dcm --format {format}".split())
+    shutil.copyfile("edited.dcm", out / "p.dcm")
+    assert run("dicom", format=format).edited == 1
+    (liver,) = (row for row in table(out) if row["label"] == "1")
+    assert float(liver["volume_ml"]) == pytest.approx(millilitres, rel=0.01)
+
+
+def test_an_edited_organ_that_the_editor_also_renumbered(run, out):
+    run(organs=["liver", "spleen"])
+    before, image = rows(out, "case.0"), nibabel.load(out / "case.0.nii.gz")
+    voxels = np.asarray(image.dataobj).clip(max=2)
+    voxels[tuple(np.argwhere(voxels == 2)[0])] = 0
+    nibabel.save(nibabel.Nifti1Image(voxels, image.affine), out / "case.0.nii.gz")
+    run(organs=["liver", "spleen"])
+    spleen = rows(out, "case.0")["spleen"]
+    assert float(spleen["volume_ml"]) == pytest.approx(
+        float(before["spleen"]["volume_ml"]) - SCANS[0].grid.voxel_ml, abs=0.01
+    )
+    assert spleen["findings"] == "mask_renumbered"
 
 
 def test_one_edited_organ_of_a_split_mask(run, out):

@@ -85,6 +85,8 @@ def _run_one(options: argparse.Namespace) -> None:
 
 
 def _run_cohort(options: argparse.Namespace) -> None:
+    import_without("nibabel", "pydicom")
+    import_without("pydicom", "gdcm", "requests")
     from sgunet_plugin.cohort.report import PAGE
     from sgunet_plugin.cohort.run import segment_cohort
 

@@ -15,14 +15,12 @@ from sgunet_plugin.cohort.receipts import PICTURE_FOLDER, STATE_FOLDER
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.guard import SET_ASIDE_FOLDER
 from sgunet_plugin.imaging.dicom.sources import Source, walk_folders
-from sgunet_plugin.imaging.io import WRITTEN_SUFFIXES, volume_stem, volume_suffix
+from sgunet_plugin.imaging.io import is_from_slicer, volume_files, volume_stem, volume_suffix
 from sgunet_plugin.inference.channels import channel_files, first_channel_files
-from sgunet_plugin.inference.scans import Scan, dicom_name
+from sgunet_plugin.inference.scans import ModelFor, Scan, dicom_name
 
 #: File systems take 255 bytes, and a name still gets a series, a digest and a suffix.
 MAX_NAME_BYTES = 220
-#: The second file of a header such as `.mhd` or `.hdr`.
-VOXEL_FILE = re.compile(r"(?is)(.*)\.(img|z?raw)(\.gz)?")
 #: Files that a user would expect to be segmented. Pictures, which often lie beside scans, are not among them.
 ARCHIVE = re.compile(r"(?i)\.(tar|tgz|tbz2?|txz|7z|rar|iso|(tar|nii|nrrd|mha|dcm|dicom|ima)\.(gz|bz2|xz|zst))$")
 OTHER_FORMAT = re.compile(r"(?i)\.(mg[hz]|mnc|np[yz]|h5|hdf5|mif|gipl|vt[ik]|par|brik|img|z?raw)(\.gz)?$")
@@ -41,7 +39,7 @@ class Entry:
     kind: Literal["volume", "study", "export", "unread"]
     paths: list[str]
 
-    def scans(self, choice: str | None) -> Iterator[Scan | InputError]:
+    def scans(self, choice: str | None, model_for: ModelFor) -> Iterator[Scan | InputError]:
         """Each scan to segment, and the reason for each that is left out."""
         if self.kind == "volume":
             yield Scan(self.name, self.origin, [self.origin])
@@ -49,20 +47,23 @@ class Entry:
         if self.kind == "unread":
             yield InputError(_why_unread(self.origin) or "it has changed; run again")
             return
-        from sgunet_plugin.imaging.dicom.series import choose_series, numbered, survey, usable_series
+        from sgunet_plugin.imaging.dicom.series import numbered, survey, usable_series
         from sgunet_plugin.imaging.dicom.stacks import group_by
+        from sgunet_plugin.inference.choice import choose_scans
 
         found = survey(self.origin, [Source(Path(path)) for path in self.paths] if self.kind == "study" else None)
         numbers = {series: number for number, series in numbered(usable_series(self.origin, found)).items()}
         for study in group_by(numbers, lambda series: series.study):
             try:
-                chosen = choose_series(study, choice)
+                chosen = choose_scans(study, choice, model_for)
             except InputError as error:
                 yield error
                 continue
-            for series in chosen:
+            while chosen:  # a chosen scan may hold its voxels
+                series = chosen[0].series
+                assert series
                 name = f"{self.name}_series{numbers[series]}" if len(numbers) > 1 else self.name
-                yield Scan(name, self.origin, series=series)
+                yield replace(chosen.pop(0), name=name, origin=self.origin)
         yield from map(InputError, found.lost)
 
 
@@ -83,14 +84,12 @@ def _walk(root: Path, channels: int) -> Iterator[Entry]:
     studies: dict[object, list[str]] = defaultdict(list)
     others: list[Entry] = []
     for files in walk_folders(root, unlistable.append, STATE_FOLDER):
-        volumes: dict[Path, list[Path]] = {file: [] for file in files if volume_suffix(file)}
-        headers = {volume_stem(file): file for file in volumes if volume_suffix(file) not in WRITTEN_SUFFIXES}
-        for file in files if headers else ():
-            if (match := VOXEL_FILE.fullmatch(file.name)) and match[1] in headers:
-                volumes[headers[match[1]]].append(file)
+        volumes = {file: volume_files(file) for file in files if volume_suffix(file)}
         zips = [file for file in files if file.suffix.lower() == ".zip"]
         firsts = set(first_channel_files(files[0].parent, channels)) if volumes else set()
-        others += [_volume_entry(file, volumes[file], root, channels) for file in volumes if file in firsts]
+        others += [
+            _volume_entry(file, root, channels) for file in volumes if file in firsts and not is_from_slicer(file)
+        ]
         others += [Entry(_name(file.with_suffix(""), root), file, "export", [str(file)]) for file in zips]
         rest = set(files).difference(volumes, zips, *volumes.values())
         # A broken link stays with its folder's study, if there is one, since it may be a lost slice.
@@ -140,11 +139,12 @@ def _study_entries(studies: Iterable[list[str]], others: list[Entry], root: Path
         )
 
 
-def _volume_entry(file: Path, voxels: list[Path], root: Path, channels: int) -> Entry:
+def _volume_entry(file: Path, root: Path, channels: int) -> Entry:
     stem, files = volume_stem(file), [file]
     if channels > 1 and stem.endswith("_0000"):
         stem, files = stem.removesuffix("_0000"), channel_files(file, channels)
-    return Entry("_".join([*file.parent.relative_to(root).parts, stem]), file, "volume", [*map(str, files + voxels)])
+    paths = [str(path) for channel in files for path in volume_files(channel)]
+    return Entry("_".join([*file.parent.relative_to(root).parts, stem]), file, "volume", paths)
 
 
 def _name(path: Path, root: Path) -> str:

@@ -1,25 +1,30 @@
 """A case's masks on disk: whether a person has edited them, and what they now hold."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from sgunet_plugin.cohort.receipts import Case, Files
 from sgunet_plugin.errors import InputError, blaming
+from sgunet_plugin.findings import Code
 from sgunet_plugin.guard import digest, holds_work
-from sgunet_plugin.imaging.io import read_mask
+from sgunet_plugin.imaging.io import SLICER_SUFFIX
+from sgunet_plugin.imaging.masks import open_mask
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.edited import edited_result
 from sgunet_plugin.inference.result import Result
+from sgunet_plugin.reports.measurements import OrganMeasurement
 
-#: 3D Slicer saves a segmentation beside the file that it came from, under this suffix.
-SLICER_SUFFIX = ".seg.nrrd"
+#: These are as true of a scan after its mask has been edited.
+ABOUT_THE_BODY = (Code.WRONG_ORIENTATION, Code.MIRRORED, Code.SMALL_BODY)
 
 
 def on_disk(case: Case, output: Path) -> Files:
-    names = [*case.masks, case.name + SLICER_SUFFIX]
-    return {name: digest(output / name) for name in names if holds_work(output / name)}
+    """Its masks, any edited twin, and the segmentation that 3D Slicer saves beside a file that it has opened."""
+    names = [*case.masks, *case.twins, case.name + SLICER_SUFFIX]
+    files = {name: digest(output / name) for name in names if holds_work(output / name)}
+    return {name: own for name, own in files.items() if own != case.twins.get(name)}
 
 
 def edits_among(files: Files, case: Case) -> Files:
@@ -35,6 +40,7 @@ def is_as_measured(case: Case, output: Path) -> bool:
 
 def read_edited(case: Case, edits: Files, scan: Volume, output: Path) -> Result:
     """The mask as the person left it. Where an edited organ of a split mask overlaps another, the edited one wins."""
+    scan = scan.noting(*(finding for finding in case.record.findings if finding.code in ABOUT_THE_BODY))
     if case.split and edits.keys() <= case.split.keys():
         labels = np.zeros(scan.grid.shape, np.min_scalar_type(max(case.labels)))
         for name in sorted(case.split, key=edits.__contains__):
@@ -44,13 +50,13 @@ def read_edited(case: Case, edits: Files, scan: Volume, output: Path) -> Result:
         return edited_result(scan, scan.with_labels(labels, case.labels), model=case.model)
     if len(edits) > 1:
         raise InputError(f"{' and '.join(str(output / name) for name in edits)} are each edited; move all but one away")
-    return _read(output / next(iter(edits)), scan, case)
+    return _read(output / next(iter(edits)), scan, case, case.record.organs)
 
 
-def _read(path: Path, scan: Volume, case: Case) -> Result:
+def _read(path: Path, scan: Volume, case: Case, earlier: Iterable[OrganMeasurement] = ()) -> Result:
     try:
         with blaming(path):
-            return edited_result(scan, replace(read_mask(path), findings=()), case.labels, case.model)
+            return edited_result(scan, open_mask(path).layers(scan), case.labels, case.model, earlier)
     except InputError as error:
         cause = str(error).rpartition("; ")[0] or error
         raise InputError(f"its edited mask {cause}; save it again, or move it away to segment again") from None

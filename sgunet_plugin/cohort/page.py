@@ -11,6 +11,7 @@ from typing import Any
 from sgunet_plugin.cohort.receipts import Case
 from sgunet_plugin.cohort.unusual import Judgement, Review, review
 from sgunet_plugin.imaging.organs import colour
+from sgunet_plugin.reports.measurements import Status
 from sgunet_plugin.reports.record import Record
 
 #: The measures that the page may show: each one's heading and decimals.
@@ -64,4 +65,5 @@ def _organ(judgement: Judgement) -> list[Any]:
     organ = judgement.organ
     values = [(getattr(organ, key), decimals) for key, (_, decimals) in MEASURES.items()]
     numbers = [value and round(value, decimals) for value, decimals in values]
-    return [organ.organ, bytes(colour(organ.organ, organ.label)).hex(), organ.status, judgement.remark, numbers]
+    status = f"{organ.status}, cut off" if organ.cut_off and organ.status == Status.EDITED else organ.status
+    return [organ.organ, bytes(colour(organ.organ, organ.label)).hex(), status, judgement.remark, numbers]

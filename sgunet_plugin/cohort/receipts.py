@@ -34,6 +34,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     `cohort` is the input that it came from, `scan_id` a checksum of its voxels, and `mask_id` of its mask's too.
     `masks` are as we wrote them, over those in `replaced`; `edits` are a person's versions, as they were measured.
+    `twins` hold the same mask in the formats of earlier runs.
     `split` has the label that each file holds, if each holds one.
     """
 
@@ -49,6 +50,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     model: ModelIdentity | None = None
     split: dict[str, int] = {}
     replaced: Files = {}
+    twins: Files = {}
     edits: Files = {}
     pictures: Files = {}
     slices: dict[str, Any] = {}

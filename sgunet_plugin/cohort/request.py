@@ -1,10 +1,9 @@
-"""What a run was asked for. Any number of threads may share it, and with it each model, which is opened once."""
+"""What a run was asked for, and its models, each of which is opened once."""
 
 import os
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from threading import Lock
 
 from sgunet_plugin import __version__
 from sgunet_plugin.cohort.entries import Entry
@@ -24,7 +23,7 @@ from sgunet_plugin.reports.outputs import Outputs
 class Request:
     """`outputs` has the options for every scan, and a folder for `probabilities`.
 
-    `recipe` stands for all that shapes a mask. `computing` is held while a network runs, which takes the most memory.
+    `recipe` stands for all that shapes a mask.
     """
 
     def __init__(
@@ -39,8 +38,7 @@ class Request:
     ) -> None:
         self.root, self.cohort, self.receipts = root, os.path.realpath(root), Receipts(output)
         self.outputs, self.series, self._model = outputs, series, model
-        self._open, self._opening = cache(partial(Model, threads=threads, device=device)), Lock()
-        self.computing = Lock()
+        self._open = cache(partial(Model, threads=threads, device=device))
         models = [model] if model else list(SHIPPED)
         organs = sorted(map(canonical_name, outputs.organs or ()))
         options = [outputs.format, organs, outputs.names, outputs.split, bool(outputs.probabilities)]
@@ -56,9 +54,7 @@ class Request:
         return repr([self.recipe, series, self.outputs.identifiers, stamp.content])
 
     def model_for(self, scan: Volume) -> Model:
-        name = self._model or default_model(scan)
-        with self._opening:
-            return self._open(name)
+        return self._open(self._model or default_model(scan))
 
     def mask_name(self, name: str) -> str:
         return name if self.outputs.split else name + FORMATS[self.outputs.format or "nii.gz"]

@@ -6,7 +6,6 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,8 +25,6 @@ from sgunet_plugin.imaging.io import volume_suffix
 from sgunet_plugin.reports.outputs import Outputs
 from sgunet_plugin.threads import checked_threads
 
-#: One scan is read or drawn while another is computed. More would only add to the memory.
-SCANS_AT_ONCE = 2
 #: No running process is still writing a scratch folder of this age.
 ABANDONED_SECONDS = 24 * 3600
 
@@ -85,7 +82,7 @@ def segment_cohort(
         for folder in folders:  # the marker also keeps them from being taken for scans
             (folder / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
             _remove_leftovers(folder)
-        for outcome in _update_all(entries[part], request, min(SCANS_AT_ONCE, threads), progress):
+        for outcome in _update_all(entries[part], request, progress):
             total.counts += outcome.counts
             total.failures += outcome.failures
             total.warnings += outcome.warnings
@@ -151,21 +148,16 @@ def _remove_leftovers(folder: Path) -> None:
                 shutil.rmtree(scratch)
 
 
-def _update_all(entries: Sequence[Entry], request: Request, at_once: int, progress: bool) -> Iterator[Outcome]:
-    """Progress is a bar in a terminal, and a line for each entry in a log."""
+def _update_all(entries: Sequence[Entry], request: Request, progress: bool) -> Iterator[Outcome]:
+    """One at a time, since each takes much memory. Progress is a bar in a terminal, and a line for each in a log."""
     progress &= len(entries) > 1
     known = set(request.receipts.names())
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        # Names that the folder has seen come first, so that another cohort is refused before much is done.
-        in_order = sorted(entries, key=lambda entry: entry.name not in known)
-        updates = {pool.submit(update, entry, request): entry for entry in in_order}
-        bar = tqdm(as_completed(updates), total=len(updates), unit="scan", disable=None if progress else True)
-        for count, done in enumerate(bar, 1):
-            outcome = done.result()
-            if progress and bar.disable:
-                word = "failed" if outcome.failures else ", ".join(outcome.counts).replace("_", " ")
-                print(f"[{count}/{len(updates)}] {updates[done].name}: {word}", file=sys.stderr)
-            yield outcome
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Names that the folder has seen come first, so that another cohort is refused before much is done.
+    in_order = sorted(entries, key=lambda entry: entry.name not in known)
+    bar = tqdm(in_order, unit="scan", disable=None if progress else True)
+    for count, entry in enumerate(bar, 1):
+        outcome = update(entry, request)
+        if progress and bar.disable:
+            word = "failed" if outcome.failures else ", ".join(outcome.counts).replace("_", " ")
+            print(f"[{count}/{len(entries)}] {entry.name}: {word}", file=sys.stderr)
+        yield outcome

@@ -81,7 +81,7 @@ class _Update:
         """Returns the names of those that were found."""
         found = set()
         with self._noting_failure():
-            for scan in self.entry.scans(self.request.series):
+            for scan in self.entry.scans(self.request.series, self.request.model_for):
                 with self._noting_failure(None if isinstance(scan, InputError) else scan):
                     if isinstance(scan, InputError):
                         raise scan
@@ -156,9 +156,8 @@ class _Update:
         with blaming(scan.origin):
             model = self.request.model_for(voxels)
         outputs = self.request.outputs_for(scan.name, model, self.scratch)
-        read = Scan(scan.name, scan.origin, [voxels, *scan.other_channels(self.request.channels)])
-        with self.request.computing:
-            result = replace(run_job(read, outputs, lambda _: model, keep_scan=True), scores=None)
+        read = replace(scan, images=[voxels, *scan.other_channels(self.request.channels)], series=None)
+        result = replace(run_job(read, outputs, lambda _: model, keep_scan=True), scores=None)
         masks = sealed_files(self.scratch)
         for name in masks:
             check_output(self.output / name, scan.files)
@@ -166,6 +165,10 @@ class _Update:
         split = {path.relative_to(self.scratch).as_posix(): label for label, path in files.items()}
         blank = Case(name=scan.name, record=Record(), labels=dict(result.mask.names), masks=masks, split=split)
         case = self._describe(scan, scan_id, result, changed(blank, model=result.model))
+        if former and (former.mask_id, former.labels) == (case.mask_id, case.labels) and not former.split:
+            case = changed(
+                case, twins={name: own for name, own in (former.twins | former.masks).items() if name not in masks}
+            )
         if former and former.is_from_first_release:
             self.outcome.warnings += retire(former, self.output)
         if lines := make_way(case, former, self.output):

@@ -1,5 +1,6 @@
 """Reading and writing volumes by their file name. Each format's library loads only when it is needed."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from sgunet_plugin.imaging.volume import Volume
 WRITTEN_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 #: The others are headers, whose voxels are in a second file.
 SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".hdr", ".hdr.gz")
+#: 3D Slicer's segmentations, which are never scans.
+SLICER_SUFFIX = ".seg.nrrd"
 MAX_LABEL = np.iinfo(np.uint16).max
 
 
@@ -21,8 +24,26 @@ def volume_suffix(path: Path) -> str | None:
 
 def volume_stem(path: Path) -> str:
     """The name without its format's suffix, which is `.seg.nrrd` for 3D Slicer's labels; other dots stay."""
-    suffix = ".seg.nrrd" if path.name.lower().endswith(".seg.nrrd") else checked_suffix(path)
-    return path.name[: -len(suffix)]
+    return path.name[: -len(SLICER_SUFFIX if is_from_slicer(path) else checked_suffix(path))]
+
+
+def is_from_slicer(path: Path) -> bool:
+    return path.name.lower().endswith(SLICER_SUFFIX)
+
+
+def volume_files(path: Path) -> list[Path]:
+    """The file and, if it is only a header, the file that holds its voxels."""
+    suffix = volume_suffix(path)
+    with suppress(InputError, OSError, EOFError):  # reading it will say what is wrong
+        if suffix in (".hdr", ".hdr.gz"):
+            from sgunet_plugin.imaging.nifti import voxel_file
+
+            return [path, voxel_file(path)]
+        if suffix in (".nhdr", ".mhd"):
+            from sgunet_plugin.imaging.itk_files import TextHeader
+
+            return [*dict.fromkeys([path, TextHeader(path).voxel_file])]
+    return [path]
 
 
 def checked_suffix(path: Path, allowed: tuple[str, ...] = SUFFIXES) -> str:

@@ -48,7 +48,7 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
             file = files.enter_context(_open(path))
             header = _read_header(file)
             if header["magic"] == header.pair_magic and not path.name.lower().endswith((".nii", ".nii.gz")):
-                file = files.enter_context(_open(_voxel_file(path)))
+                file = files.enter_context(_open(voxel_file(path)))
                 file.seek(header.get_data_offset())
             else:
                 file.seek(max(header.get_data_offset(), header.single_vox_offset))
@@ -97,7 +97,7 @@ def _open(path: Path) -> Any:
     return igzip.IGzipFile(path, "rb") if compressed else path.open("rb")
 
 
-def _voxel_file(header: Path) -> Path:
+def voxel_file(header: Path) -> Path:
     stem = header.name[: header.name.lower().rindex(".hdr")]
     for suffix in (".img", ".img.gz", ".IMG", ".IMG.GZ"):
         if (path := header.with_name(stem + suffix)).is_file():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.findings import Finding
-from sgunet_plugin.imaging.io import SUFFIXES, read_volume, volume_stem, volume_suffix
+from sgunet_plugin.imaging.io import SUFFIXES, read_volume, volume_files, volume_stem, volume_suffix
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.channels import channel_files
 
@@ -41,7 +41,9 @@ class Scan:
 
     @property
     def files(self) -> list[Path]:
-        return self.series.files if self.series else [image for image in self.images if isinstance(image, Path)]
+        if self.series:
+            return self.series.files
+        return [file for image in self.images if isinstance(image, Path) for file in volume_files(image)]
 
     def read_first(self) -> Volume:
         """The first channel, which can be read before the model is known."""

@@ -62,7 +62,8 @@ def write_wide(cases: Mapping[str, Case], path: Path) -> None:
         for organ in record.organs:
             # A user's mask may give two labels one name.
             stem = f"{organ.organ}_{organ.label}" if f"{organ.organ}_status" in row else organ.organ
-            for place, (key, value) in enumerate({"status": organ.status, **_numbers(organ)}.items()):
+            cells = {"status": organ.status, "cut_off": organ.cut_off, **_numbers(organ)}
+            for place, (key, value) in enumerate(cells.items()):
                 column = f"{stem}_{key}".replace("_intensity", "_hu" if record.modality == "CT" else "_au")
                 if value is not None or key == "volume_ml":
                     row[column], by_organ.setdefault(stem, {})[column] = value, place
