@@ -16,7 +16,12 @@ from pydicom import dcmread
 
 from sgunet_plugin.cli import COMMANDS, main
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid, write_phantom_dataset
+from sgunet_plugin.findings import Code
 from sgunet_plugin.imaging.io import write_volume
+from sgunet_plugin.reports.measurements import Status
+from sgunet_plugin.reports.phase import Phase
+from sgunet_plugin.reports.record import IDENTIFIERS
+from sgunet_plugin.reports.table import COLUMNS
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "bundle/docs/README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -59,6 +64,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 #: What a page's snippets take as given.
 GIVEN = {
+    "docs/volumetry.md": "print('patient_id,age\\n007,61', file=open('clinical.csv', 'w'), flush=True)",
     "docs/segmenting.md": "import nibabel\nimage = nibabel.load('t2.nii.gz')",
     "docs/backbones.md": """
 import monai, torch
@@ -138,6 +144,11 @@ def test_links_lead_to_a_file_and_its_heading(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_reference_has_every_code_column_and_status():
+    findings, table = (re.findall(r"`(\w+)`", (ROOT / f"docs/{page}.md").read_text()) for page in ("findings", "table"))
+    assert {*Code} <= {*findings} and {*COLUMNS, *IDENTIFIERS, *Status, *Phase} <= {*table}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

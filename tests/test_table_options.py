@@ -142,12 +142,12 @@ def test_failures_verdicts_and_the_wide_table(tmp_path):
     for first, _, last in rows(tmp_path / "long.csv"), rows(tmp_path / "wide.csv"):
         assert (first["verdict"], last["status"], last["warnings"]) == ("accepted", "failed", "it is blank")
     wide = rows(tmp_path / "wide.csv")
-    columns = ["liver_status", "liver_volume_ml", "liver_mean_hu", "liver_mean_au", "liver_length_mm"]
-    assert list(wide[0])[-5:] == columns
+    columns = ["liver_status", "liver_cut_off", "liver_volume_ml", "liver_mean_hu", "liver_mean_au", "liver_length_mm"]
+    assert list(wide[0])[-6:] == columns
     assert [[row[column] for column in columns] for row in wide] == [
-        ["found", "1500.0", "60.0", "", ""],
-        ["found", "1400.0", "", "310.0", "150.0"],
-        [""] * 5,
+        ["found", "False", "1500.0", "60.0", "", ""],
+        ["found", "False", "1400.0", "", "310.0", "150.0"],
+        [""] * 6,
     ]
 
 

@@ -97,9 +97,7 @@ def find_scan(
         found = find_series(path)
     except InputError:
         if path.is_dir() and any(map(volume_suffix, path.iterdir())):
-            raise InputError(
-                f"{path}: it is a folder of scans; give one of them, or a folder as the output, without --split"
-            ) from None
+            raise InputError(f"{path}: it is a folder of scans; give one of them, or a folder as the output") from None
         raise
     if series is None:
         found = [one for one in found if one.slices[0].key.series_uid in drawn_on] or found
