@@ -77,7 +77,7 @@ class Node:
         return self.wait_for(lambda: re.search(pattern, self.log))
 
     def wait_until_done(self, seconds=120):
-        self.wait_for(lambda: not any((self.spool / "studies").iterdir()), seconds)
+        self.wait_for(lambda: not any(any((self.spool / own).iterdir()) for own in ("studies", "scratch")), seconds)
 
 
 @contextmanager

@@ -113,6 +113,7 @@ def test_who_and_what_is_turned_away(node):
     assert send(node, [next(make_slices(SCAN, StudyInstanceUID="SECRET"))]) == [0xC000] and not node.images
 
 
+@pytest.mark.full
 def test_a_full_spool_an_outage_and_a_kill_lose_nothing(tmp_path, options):
     first, second = list(make_slices(SCAN)), list(make_slices(SCAN))
     options = *options, "--spool-limit", 4e-4, "--results", "seg,rtstruct"
@@ -123,6 +124,7 @@ def test_a_full_spool_an_outage_and_a_kill_lose_nothing(tmp_path, options):
             node.wait_for_log(r"(?s)status A700.* again in 1 s.* again in 2 s")
             assert send(node, second[:12])[-1] == 0xA700
         archive.open = True
+        (node.spool / "studies" / "killed" / "early").mkdir(parents=True)
         with running_node(tmp_path, archive.address, *options) as node:
             node.wait_until_done()
             assert sorted(result.Modality for result in archive.of(first[0])) == ["RTSTRUCT", "SEG"]

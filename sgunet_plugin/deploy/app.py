@@ -99,10 +99,11 @@ class SegmentationApp(Application):
         series: str | None = None,
         formats: Sequence[str] = parse_results(USUAL_RESULTS),
     ) -> None:
+        # First, or its destructor would fail after a refusal. With no arguments, it would parse our command line.
+        super().__init__([NAME])
         check_writable(output)
         self._source, self._output, self._series, self._formats = source, output, series, formats
         self._model_for = model_opener(model)
-        super().__init__([NAME])  # else Holoscan would parse our command line
 
     def compose(self) -> None:
         once, model_for = CountCondition(self, 1), self._model_for

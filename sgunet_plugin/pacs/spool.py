@@ -76,6 +76,8 @@ class Spool:
             own.name: Study(own.name, {f"{f.parent.name}/{f.name}": f.stat().st_size for f in own.glob("*/*.dcm")})
             for own in sorted(self._images.glob("*/"), key=os.path.getmtime)
         }
+        for name in [name for name, study in self._studies.items() if not study.sizes]:
+            shutil.rmtree(self.folder(self._studies.pop(name)))  # a kill came before its first image was in place
         self._used = sum(sum(study.sizes.values()) for study in self._studies.values())
         self._expire()
 
