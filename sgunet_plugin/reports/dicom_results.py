@@ -15,7 +15,6 @@ from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
 from sgunet_plugin.imaging.dicom.seg import write_seg
 from sgunet_plugin.reports.capture import write_capture
 from sgunet_plugin.reports.formats import RESULTS
-from sgunet_plugin.reports.structured import write_report
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
@@ -34,8 +33,12 @@ def write_results(result: "Result", files: Mapping[str, Path]) -> "Result":
         with guarded_output(file, noted.append) as path:
             if format in ("seg", "rtstruct"):
                 noted += (write_seg if format == "seg" else write_rtstruct)(result, path, uid_seed=seed)
+            elif format == "sc":
+                write_capture(result, path, seed)
             else:
-                (write_report if format == "sr" else write_capture)(result, path, seed)
+                from sgunet_plugin.reports.structured import write_report  # highdicom is slow to load
+
+                write_report(result, path, seed)
     return result.noting(*noted)
 
 
