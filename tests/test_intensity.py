@@ -15,6 +15,7 @@ SCAN = make_phantom(0)[0]
 HU = SCAN.values()
 SIGNED = np.random.default_rng(0).normal(0, 150, HU.shape).round()
 WINDOWS = [(-125, 275), (-160, 240), (-200, 250), (-45, 160), (-100, 400), (-100, np.inf), (-200, 1000)]
+WINDOWS += [(-300, np.inf), (-500, np.inf), (-500, 500), (-700, np.inf), (-57, 164), (-79, 304)]
 
 
 def z_scores(values):
@@ -52,6 +53,13 @@ def test_a_rescaled_ct_is_refused(refusal, kind):
 @pytest.mark.parametrize("window", WINDOWS)
 def test_a_clipped_ct_is_not(refusal, window):
     assert refusal("ct", HU.clip(*window), None) == ""
+
+
+@pytest.mark.parametrize("window", [(-57, 164), (-160, 240), (-500, 500)])
+def test_a_ct_that_averages_zero_is_no_z_score(window):
+    values = np.sort(HU.clip(*window).ravel())[::-1]
+    bright = values[values.cumsum() > 0]
+    assert abs(bright.mean()) < 1 and looks_like_hounsfield(bright)
 
 
 def test_signed_mr_is_for_the_mr_model(refusal):

@@ -3,6 +3,7 @@
 import subprocess
 from dataclasses import replace
 
+import highdicom
 import nibabel as nib
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from nibabel.affines import apply_affine
 from pydicom import dcmread
 from test_dicom_write import program, true_mask
 
+from sgunet_plugin.cli import main
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 from sgunet_plugin.imaging.dicom.regular import as_label_map
+from sgunet_plugin.imaging.dicom.seg import write_seg
 from sgunet_plugin.imaging.io import read_volume, write_volume
 from sgunet_plugin.imaging.itk import from_simpleitk
 from sgunet_plugin.imaging.volume import Volume
@@ -84,6 +87,27 @@ def test_the_mask_of_a_sheared_nifti_stays_on_its_grid(tmp_path):
 def test_a_seg_says_if_its_frames_are_no_regular_grid(tmp_path, case):
     assert written(tmp_path, case, "seg.dcm") == (set() if case == "even" else {"irregular_seg"})
     assert ("irregular_seg" in dcmread(tmp_path / "seg.dcm").ImageComments) == (case != "even")
+
+
+@pytest.mark.parametrize("case", ["tilted", "uneven", "both"])
+def test_highdicom_reads_an_irregular_seg_and_convert_makes_it_regular(tmp_path, case):
+    mask, seg = true_mask(tmp_path / "scan", GRIDS[case]), tmp_path / "seg.dcm"
+    write_seg(mask, seg)
+    sources = [image.sop_uid for image in mask.header.slices]
+    theirs = highdicom.seg.segread(seg).get_pixels_by_source_instance(
+        sources, combine_segments=True, assert_missing_frames_are_empty=True
+    )
+    np.testing.assert_array_equal(theirs, mask.voxels)
+    main(["convert", str(seg), "--scan", str(tmp_path / "scan"), "-o", str(tmp_path / "mask.nii.gz")])
+    assert liver_dice(from_simpleitk(sitk.ReadImage(tmp_path / "mask.nii.gz"))) > 0.95
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["tilted", "uneven", "both"])
+def test_an_irregular_seg_meets_the_standard(tmp_path, case):
+    written(tmp_path, case, "seg.dcm")
+    report = subprocess.run([program("dciodvfy"), tmp_path / "seg.dcm"], capture_output=True, text=True).stderr
+    assert "Segmentation" in report and "Error" not in report
 
 
 @pytest.mark.full

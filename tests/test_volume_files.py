@@ -11,7 +11,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from dicom_files import write_series
+from dicom_files import oriented_grid, write_series
 
 from sgunet_plugin.cli import main
 from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
@@ -22,8 +22,9 @@ from sgunet_plugin.imaging.dicom.rtstruct import write_rtstruct
 from sgunet_plugin.imaging.dicom.seg import write_seg
 from sgunet_plugin.imaging.dicom.series import find_series
 from sgunet_plugin.imaging.io import read_volume, volume_stem, write_volume
-from sgunet_plugin.imaging.itk import to_simpleitk
+from sgunet_plugin.imaging.itk import from_simpleitk, to_simpleitk
 from sgunet_plugin.imaging.nifti import from_nibabel, to_nibabel
+from sgunet_plugin.imaging.volume import Volume
 
 SCAN, TRUTH = make_phantom(0, phantom_grid((10, 30, 36), (16.0, 8.0, 8.8)))
 WRITERS = dict.fromkeys(["a.nii", "a.nii.gz", "a.nrrd", "a.mha"], write_volume)
@@ -130,13 +131,24 @@ def files_limited_to(size):
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha"])
-def test_a_write_that_fails_in_its_last_bytes_keeps_the_old_file(tmp_path, mask, name):
+def test_a_write_that_fails_in_its_last_bytes_keeps_the_old_file(tmp_path, mask, name, capfd):
     write_volume(mask, path := tmp_path / name)
     old = path.read_bytes()
     for short in 1, 4, 9, 300, len(old) - 30:
         with pytest.raises(OSError), files_limited_to(len(old) - short):
             write_volume(mask, path)
         assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"])
+def test_itk_reads_our_metaimage_as_its_own(tmp_path, dtype, capfd):
+    grid, notes = oriented_grid(SCAN.grid, (20, 30, 83), tilt=10), {"sgunet_model": "a = b", "sgunet_findings": ""}
+    write_volume(mask := Volume(SCAN.voxels.astype(dtype), grid, names={1: "rén"}, notes=notes), tmp_path / "a.mha")
+    read = from_simpleitk(sitk.ReadImage(tmp_path / "a.mha"))
+    np.testing.assert_array_equal(read.voxels, mask.voxels, strict=True)
+    np.testing.assert_allclose(read.grid.affine, grid.affine, atol=1e-9)
+    assert (read.names, read.notes, capfd.readouterr().err) == ({1: "rén"}, {"sgunet_model": "a = b"}, "")
 
 
 @pytest.fixture

@@ -4,12 +4,14 @@ import errno
 import math
 import os
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+from isal import isal_zlib
 
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.itk_files import TextHeader
@@ -23,6 +25,8 @@ SLICER_FIELDS = {
 }
 #: Slicer's lists have this code where DICOM now has another.
 SLICER_ANATOMY = Code("123037004", "Anatomical Structure")
+META_TYPES = {"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONG_LONG", "f4": "FLOAT", "f8": "DOUBLE"}
+META_TYPES |= {"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONG_LONG"}
 
 
 class _Pixels:
@@ -64,6 +68,8 @@ def read_with_grid(path: Path, segments: bool = False) -> tuple[sitk.Image, Grid
 def write_itk(volume: Volume, path: Path) -> None:
     """ITK overlooks an error in its last writes, so the file is checked to its end."""
     image = to_simpleitk(volume)
+    if path.suffix == ".mha":
+        return _write_metaimage(image, path)
     try:
         sitk.WriteImage(image, str(path), useCompression=True, compressionLevel=1)
         TextHeader(path).check_voxels(image.GetNumberOfPixels() * image.GetSizeOfPixelComponent())
@@ -72,6 +78,29 @@ def write_itk(volume: Volume, path: Path) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
         cause = str(error).strip().splitlines()[-1]
         raise OSError(f"writing failed ({cause}); check the disk and your quota, or write elsewhere") from None
+
+
+def _write_metaimage(image: sitk.Image, path: Path) -> None:
+    """ITK's own writer prints its errors, and that cannot be turned off."""
+    voxels = sitk.GetArrayViewFromImage(image)
+    data = isal_zlib.compress(voxels.data, 1)
+    fields = {
+        "ObjectType": "Image",
+        "NDims": 3,
+        "BinaryData": True,
+        "BinaryDataByteOrderMSB": sys.byteorder == "big",
+        "CompressedData": True,
+        "CompressedDataSize": len(data),
+        "TransformMatrix": np.reshape(image.GetDirection(), (3, 3)).T,
+        "Offset": image.GetOrigin(),
+        "ElementSpacing": image.GetSpacing(),
+        **{key: text for key in image.GetMetaDataKeys() if (text := " ".join(image.GetMetaData(key).split()))},
+        "DimSize": image.GetSize(),
+        "ElementType": f"MET_{META_TYPES[voxels.dtype.str[1:]]}",
+        "ElementDataFile": "LOCAL",
+    }
+    header = "".join(f"{key} = {' '.join(map(str, np.ravel(value)))}\n" for key, value in fields.items())
+    path.write_bytes(header.encode(errors="surrogateescape") + data)
 
 
 def from_simpleitk(image: sitk.Image) -> Volume:

@@ -13,7 +13,9 @@ SAMPLES_PER_AXIS = 24
 LOWEST_AIR_HU = -1500
 #: Any CT of a body has soft tissue, and air or fat, even after clipping to a soft-tissue window.
 AIR_HU, AIR_OR_FAT_HU, MIN_SHARE = -800, -25, 0.01
-LOWEST_FAT_HU, FAT_HU = -200, -105
+LOWEST_FAT_HU, FAT_HU, FAT_SPREAD_HU = -200, -105, 45
+#: Air and lung lie in this range. In a true CT, few other voxels are darker than fat.
+AIR_RANGE_HU, MAX_STRAY_SHARE = (-1200, -700), 0.2
 #: Most of any body is fat and soft tissue, however much bone or contrast it has.
 HIGHEST_TYPICAL_HU = 250
 #: Soft tissue lands here if the rescale intercept of -1024 was left out. Real bone is never so common.
@@ -37,7 +39,9 @@ def sample_values(scan: Volume) -> np.ndarray:
 
 
 def looks_like_hounsfield(values: np.ndarray) -> bool:
-    values, padding = values[values > LOWEST_AIR_HU], values[values <= LOWEST_AIR_HU]
+    if _has_misplaced_air(values) or _is_standardised(values):
+        return False
+    values = values[values > LOWEST_AIR_HU]
     share = partial(_share, values)
     tissue, shifted = share(*SOFT_TISSUE_HU), share(*SHIFTED_TISSUE_HU)
     if min(tissue, share(LOWEST_AIR_HU, AIR_OR_FAT_HU)) < MIN_SHARE:
@@ -46,42 +50,30 @@ def looks_like_hounsfield(values: np.ndarray) -> bool:
     if share(LOWEST_AIR_HU, AIR_HU) < MIN_SHARE and shifted > MAX_SHIFTED_SHARE:
         return False
     body = values[values > max(values.min(), LOWEST_FAT_HU)]
-    return 2 * int(np.count_nonzero(body <= HIGHEST_TYPICAL_HU)) > len(body) and not _is_rescaled(values, padding)
+    return 2 * int(np.count_nonzero(body <= HIGHEST_TYPICAL_HU)) > len(body)
 
 
-def _is_rescaled(values: np.ndarray, padding: np.ndarray) -> bool:
-    """A CT has air at -1000 unless it was clipped or cropped. These tell that from a rescaled CT or a signed MR."""
-    air, floor = _share(values, -1200, AIR_HU), float(values.min())
-    deep = np.concatenate([padding, values[values < -1200]])
-    # Padding has one value, and stretched air has noise.
-    noisy = len(deep) and np.mean(deep == np.median(deep)) < 0.8
-    if noisy and np.count_nonzero(deep > deep.min()) > max(0.1 * (len(values) + len(padding)), air * len(values)):
+def _has_misplaced_air(values: np.ndarray) -> bool:
+    """A scale moves air's peak, noise and all. Clipping or padding leaves only a pile of one value."""
+    values = values.round()
+    levels, counts = np.unique(values, return_counts=True)
+    noisy = np.where(np.isin(values, [levels[0], levels[counts.argmax()]]), np.nan, values)
+    stray = max(_share(noisy, -np.inf, AIR_RANGE_HU[0]), _share(noisy, AIR_RANGE_HU[1], LOWEST_FAT_HU))
+    return stray > max(MAX_STRAY_SHARE, _share(values, *AIR_RANGE_HU))
+
+
+def _is_standardised(values: np.ndarray) -> bool:
+    """Z-scores average 0. So may a true CT that was cropped to the body or clipped, which its darkest voxels show."""
+    floor, darkest = np.percentile(values, [0, 10])
+    if abs(values.mean()) > 0.1 * values.std() or floor < AIR_HU:
+        return False
+    if darkest - floor > FAT_SPREAD_HU and _share(values, floor, floor) < MIN_SHARE / 10:
+        return bool(darkest < FAT_HU - FAT_SPREAD_HU)
+    if abs(floor - round(floor)) > 0.001:
         return True
-    if air >= max(MIN_SHARE, _share(values, AIR_HU, -400) / 4):
-        return False
-    is_piled = _share(values, floor, floor) >= MIN_SHARE
-    if is_piled and abs(floor - round(floor)) > 0.001 and abs(values.mean()) < 0.15 * values.std():
-        return True  # standardised: a window would start at a whole number
-    fat, beside_fat = _share(values, -125, -75), max(_share(values, -180, -130), _share(values, -70, -20))
-    if not is_piled and _share(values, AIR_HU, LOWEST_FAT_HU) > max(fat / 2, air, 0.02):
-        return fat < 1.5 * beside_fat  # as much below fat as a signed map has, and no peak of fat
-    is_windowed = _share(values, values.max(), np.inf) > MIN_SHARE / 10
-    is_floored = floor > -250 and floor % 25 == 0 and np.median(values[values > AIR_OR_FAT_HU]) > 15
-    # Air that a scale has put there makes a far narrower peak than fat does.
-    is_broad = np.histogram(values, 10, (-125, -75))[0].max() < 0.3 * fat * len(values)
-    has_fat = fat > max(MIN_SHARE, 0.6 * beside_fat) and (floor < -140 or is_broad)
-    if is_windowed or is_floored or has_fat:
-        return False
-    return _has_unclipped_shape(values) or _has_unclipped_shape(values[values > floor])
-
-
-def _has_unclipped_shape(values: np.ndarray) -> bool:
-    """Whether a scale exists that gives air at the bottom, a narrow peak of tissue far above, and little between."""
-    air, top = np.percentile(values, [2, 98])
-    tissue = np.median(values[values >= (air + top) / 2])
-    edges = air + (tissue - air) * np.array([0.19, 0.72, 1.2])  # -800, -250 and 250 HU
-    below, gap, body, bone = np.bincount(np.searchsorted(edges, values), minlength=4)
-    return bool(below > gap and body > max(2 * gap, 3 * bone))
+    # Only a window, or z-scores that were rounded, start at a whole number. In doubt, it is a window.
+    is_window = round(floor) % 5 == 0 or floor > -60 or _share(values, values.max(), np.inf) > MIN_SHARE / 10
+    return not is_window and bool(abs(values.std() - 100) < 4)
 
 
 def _share(values: np.ndarray, low: float, high: float) -> float:
