@@ -1,8 +1,8 @@
-"""What a run was asked for, and its models, each of which is opened once."""
+"""What a run was asked for, and its models."""
 
 import os
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from sgunet_plugin import __version__
@@ -38,7 +38,8 @@ class Request:
     ) -> None:
         self.root, self.cohort, self.receipts = root, os.path.realpath(root), Receipts(output)
         self.outputs, self.series, self._model = outputs, series, model
-        self._open = cache(partial(Model, threads=threads, device=device))
+        # A model keeps the memory that it has worked in, so only the last one stays open.
+        self._open = lru_cache(1)(partial(Model, threads=threads, device=device))
         models = [model] if model else list(SHIPPED)
         organs = sorted(map(canonical_name, outputs.organs or ()))
         options = [outputs.format, organs, outputs.names, outputs.split, bool(outputs.probabilities)]

@@ -93,7 +93,7 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     values = sample_values(scan)
     found = f"{values.min():g} to {values.max():g}"
     if scan.modality and modality in ("CT", "MR") and scan.modality != modality:
-        raise InputError(f"it is {scan.modality}, but the model is for {modality}; choose another with --model")
+        raise InputError(f"it is {scan.modality}, but the model is for {modality}; leave out --model, or give another")
     if channel.rule == "hounsfield" and not looks_like_hounsfield(values):
         if np.mean((values > LOWEST_AIR_HU) & (values < AIR_HU)) > 1 - 2 * MIN_SHARE:
             raise InputError("nearly all of it is air; give a scan of the body, or crop this one to it")
@@ -106,7 +106,7 @@ def checked_window(scan: Volume, channel: Channel, modality: str) -> tuple[float
     signal = values[values > values.min()]
     may_be_ct = modality == "MR" and scan.modality != "MR"
     if may_be_ct and looks_like_hounsfield(values) and np.percentile(signal, 2) < AIR_OR_FAT_HU * 2:
-        raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; use --model ct")
+        raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; leave out --model")
     if may_be_ct and lacks_its_intercept(values):
         raise InputError(f"its values, {found}, look like a CT's, but the model is for MR; {ADD_INTERCEPT}")
     low, high = np.percentile(signal, channel.window)
