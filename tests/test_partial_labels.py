@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from test_bundle import BRIEF, GRID, LEARNS, SMALL, dataset, train  # noqa: F401
+from test_bundle import BRIEF, GRID, LEARNS, SMALL, command, dataset, train  # noqa: F401
 
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom
 from sgunet_plugin.datasets.selection import select
@@ -16,6 +17,7 @@ from sgunet_plugin.inference.model import Model
 from sgunet_plugin.nn.losses import SegmentationLoss, without_unknown
 from sgunet_plugin.training.case_cache import CaseCache
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
+from sgunet_plugin.training.validation import dice_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
 
@@ -88,3 +90,22 @@ def test_a_run_goes_on_from_its_own_model_at_a_constant_rate_with_new_patches(da
     assert (first["trained"]["steps"], second["trained"]["steps"]) == (2, 4)
     torch.testing.assert_close(*(run["trained"]["weights"]["head.weight"] for run in (first, second)))
     assert first["history"][0]["losses"] != pytest.approx(second["history"][0]["losses"])
+
+
+def test_masks_of_one_new_organ_add_it_to_a_model_which_keeps_the_others(dataset, tmp_path):  # noqa: F811
+    train(only(dataset, tmp_path / "three", [1, 2, 4]), tmp_path / "old", **LEARNS)
+    lesson = {"pretrained": str(tmp_path / "old"), "batch_size": 2, "epochs": 4, "steps_per_epoch": 20}
+    train(only(dataset, tmp_path / "one", [3]), tmp_path / "new", **lesson)
+    model, (scan, truth) = Model(tmp_path / "new"), make_phantom(60, GRID)
+    assert model.spec.names == {1: NAMES[1], 2: NAMES[2], 4: NAMES[4], 5: NAMES[3]}
+    mask = model.run(scan).mask.voxels
+    assert min(dice_of(mask == new, truth.voxels == old) for new, old in {1: 1, 2: 2, 4: 4, 5: 3}.items()) > 0.75
+
+
+def test_a_run_ends_with_each_organs_dice_and_names_what_it_did_not_learn(dataset, tmp_path):  # noqa: F811
+    run = subprocess.run(command(dataset_dir=dataset, output_dir=tmp_path, **BRIEF), capture_output=True, text=True)
+    *scores, verdict, usage = run.stdout.splitlines()[-6:]
+    means = json.loads((tmp_path / "validation.json").read_text())["mean"]
+    assert [line.split() for line in scores] == [[name, f"{means[str(v)]['dice']:.3f}"] for v, name in NAMES.items()]
+    assert "Not learned: " in verdict and "spleen" in verdict and usage.startswith("Segment with")
+    assert "Done" not in run.stdout

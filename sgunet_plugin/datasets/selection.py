@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 
 from sgunet_plugin.datasets.inner_labels import Inner, inner_labels
@@ -74,8 +75,12 @@ def select(
     weights: Mapping[str, float] | None = None,
     whole: Sequence[str] = (),
     taught: Sequence[str] = (),
+    inherited: tuple[str, Mapping[int, str]] | None = None,
 ) -> Selection:
-    """The datasets named in `whole` leave no fold out. `taught` are labels that a teacher adds where none has them."""
+    """The datasets named in `whole` leave no fold out. `taught` are labels that a teacher adds where none has them.
+
+    Datasets that have the modality of an `inherited` model, and none of its labels, add theirs to its own.
+    """
     own, extras = ([read_dataset(Path(folder)) for folder in folders] for folders in (datasets, extra))
     first = own[0]
     for other in (*own, *extras):
@@ -84,8 +89,12 @@ def select(
             raise InputError(f"{other.folder}: its channels, {other.channels}, are not {first.folder}'s")
     everything = {canonical_name(name): name for dataset in reversed(own) for name in dataset.labels}
     in_order = dict.fromkeys(everything[canonical_name(name)] for dataset in own for name in dataset.labels)
-    groups, auxiliary = labels or {name: [name] for name in in_order}, auxiliary or {}
-    outputs = _checked_outputs([*groups.items(), *auxiliary.items()], [*own, *extras], taught)
+    modalities = {modality_of(dataset.channels) for dataset in own}
+    kept: Mapping[int, str] = {}
+    if inherited and not labels and modalities == {inherited[0]}:
+        kept = inherited[1] if everything.keys().isdisjoint(map(canonical_name, inherited[1].values())) else {}
+    groups, auxiliary = labels or {name: [name] for name in (*kept.values(), *in_order)}, auxiliary or {}
+    outputs = _checked_outputs([*groups.items(), *auxiliary.items()], [*own, *extras], [*taught, *kept.values()])
     for name in set(whole) - set(map(_name, own)):
         raise InputError(f"--train_on_all names {name!r}; use {', '.join(map(_name, own))}")
     split = [dataset for dataset in own if _name(dataset) not in whole]
@@ -109,12 +118,12 @@ def select(
             for dataset in extras
         ],
     }
-    modalities = {modality_of(dataset.channels) for dataset in own}
     keeps_values = not labels and len(groups) == len(first.labels)
+    values = first.labels.values() if keeps_values else chain(kept, count(max(kept, default=0) + 1))
     return Selection(
         channels=["/".join(dict.fromkeys(names)) for names in zip(*(d.channels for d in own), strict=True)],
         modality=modalities.pop() if len(modalities) == 1 else "other",
-        labels=dict(zip(first.labels.values() if keeps_values else range(1, len(groups) + 1), groups, strict=True)),
+        labels=dict(zip(values, groups, strict=False)),
         auxiliary=list(auxiliary),
         train=[case for some in train for case in some],
         validation=[case for some in cases for name, case in some.items() if name in validation_names],

@@ -1,8 +1,9 @@
 """Showing how a run is going: a bar, a line for each epoch, and a plot."""
 
 import logging
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -17,6 +18,9 @@ from sgunet_plugin.files import atomic_output
 from sgunet_plugin.training.loop import ShapeGuidedTrainer
 
 logger = logging.getLogger(__name__)
+
+#: A label whose mean Dice is lower than this was not learned.
+LEARNED_DICE = 0.3
 
 
 class ProgressLog:
@@ -59,6 +63,22 @@ class ProgressLog:
 
 def _time_left(trainer: ShapeGuidedTrainer) -> str:
     return f"{timedelta(seconds=round(trainer.seconds * (1 / trainer.progress - 1)))} left"
+
+
+def log_outcome(names: Sequence[str], mean_dice: Mapping[str, float], model: Path) -> None:
+    """A run's last lines."""
+    width = max(map(len, names))
+    rows = [f"{name:{width}}  {f'{mean_dice[name]:.3f}' if name in mean_dice else 'not scored'}" for name in names]
+    if mean_dice:
+        logger.info("Mean Dice on the validation cases:\n  %s", "\n  ".join(rows))
+    else:
+        logger.info("No validation case holds a label, so the model was not scored")
+    usage = f"Segment with: sgunet segment SCAN -o MASK --model {shlex.quote(str(model))}"
+    if failed := [name for name, dice in mean_dice.items() if dice < LEARNED_DICE]:
+        remedy = "Train for longer, add cases, or give a finer --spacing for a small organ"
+        logger.warning("Not learned: %s. %s.\n%s", ", ".join(failed), remedy, usage)
+    else:
+        logger.info("Done. %s", usage)
 
 
 def plot_history(history: Sequence[dict[str, Any]], path: Path) -> None:

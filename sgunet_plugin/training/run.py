@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,7 +32,7 @@ from sgunet_plugin.training.loop import ShapeGuidedTrainer
 from sgunet_plugin.training.network_files import TrainedNetwork, origin_of, read_trained
 from sgunet_plugin.training.patch_scores import score_patches
 from sgunet_plugin.training.process import checked_device, training_process
-from sgunet_plugin.training.progress import ProgressLog, plot_history
+from sgunet_plugin.training.progress import ProgressLog, log_outcome, plot_history
 from sgunet_plugin.training.run_folder import RunFolder
 from sgunet_plugin.training.settings import Settings
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
@@ -81,7 +80,8 @@ class Run:
         self.pretrained = read_trained(settings.pretrained) if settings.pretrained else None
         teacher = Model(settings.teacher) if settings.teacher else None
         source = teacher or self.pretrained
-        self.selection = setup.select_cases(settings, list(source.spec.names.values()) if source else ())
+        taught = list(source.spec.names.values()) if source else ()
+        self.selection = setup.select_cases(settings, taught, self.pretrained.spec if self.pretrained else None)
         teacher = teacher or self._pretrained_teacher()
         self.facts = survey(self.selection)
         self.plan = setup.plan_run(settings, self.selection, self.facts, self.pretrained)
@@ -122,9 +122,10 @@ class Run:
             self._export_draft({})
             rules = choose_rules(Model(folder.draft), validation)
         trained = self._export_draft(rules)
+        names, mean_dice = list(trained.spec.names.values()), dict[str, float]()
         if validation:
-            names = list(trained.spec.names.values())
-            fitted = calibrate(report_scores(Model(folder.draft), validation, names, folder.path))
+            mean_dice, observations = report_scores(Model(folder.draft), validation, names, folder.path)
+            fitted = calibrate(observations)
             quality = {name: {"quality": msgspec.to_builtins(fitted.get(name))} for name in names}
             trained = self._export_draft({name: quality[name] | rules.get(name, {}) for name in names})
         plot_history(self.trainer.history, folder.path / "progress.png")
@@ -132,7 +133,7 @@ class Run:
         self.checkpointer.save(self.trainer, trained)  # so that exporting the checkpoint includes the rules
         folder.draft.replace(folder.model)  # last, since it marks the run as finished
         folder.release()
-        logger.info("Done. Segment with: sgunet segment SCAN -o MASK --model %s", shlex.quote(str(folder.model)))
+        log_outcome(names, mean_dice, folder.model)
 
     def trained(self) -> TrainedNetwork:
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}

@@ -14,6 +14,7 @@ from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import by
 from sgunet_plugin.inference.shipped import model_path
+from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.nn.backbones import BACKBONES
 from sgunet_plugin.nn.convert import count_parameters
 from sgunet_plugin.nn.networks import FastSGUNet
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 BACKGROUND_LOGIT = 3.0
 
 
-def select_cases(settings: Settings, taught: Sequence[str] = ()) -> Selection:
+def select_cases(settings: Settings, taught: Sequence[str] = (), pretrained: ModelSpec | None = None) -> Selection:
     return select(
         settings.dataset_dir,
         settings.fold,
@@ -42,6 +43,7 @@ def select_cases(settings: Settings, taught: Sequence[str] = ()) -> Selection:
         weights=settings.source_weights,
         whole=settings.train_on_all,
         taught=taught,
+        inherited=(pretrained.modality, pretrained.names) if pretrained else None,
     )
 
 

@@ -70,10 +70,12 @@ def dice_of(predicted: np.ndarray, true: np.ndarray) -> float:
     return 2 * np.count_nonzero(predicted & true) / total if total else 1.0
 
 
-def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path) -> list[Observation]:
-    """Write what `sgunet evaluate --json` would print for the model's masks, and return what calibrating needs.
+def report_scores(
+    model: Model, cases: Sequence[Case], outputs: Sequence[str], folder: Path
+) -> tuple[dict[str, float], list[Observation]]:
+    """Write what `sgunet evaluate --json` would print for the model's masks. `outputs` name the cases' classes.
 
-    `outputs` name the cases' classes.
+    Returns each scored label's mean Dice, and what calibrating needs.
     """
     classes = {canonical_name(name): output for output, name in enumerate(outputs, 1)}
     names = {value: name for value, name in model.spec.names.items() if canonical_name(name) in classes}
@@ -95,7 +97,8 @@ def report_scores(model: Model, cases: Sequence[Case], outputs: Sequence[str], f
     report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
     write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
     logger.info("Scores on the original grids:\n%s", format_table(report, names))
-    return observations
+    means = {names[int(value)]: mean["dice"] for value, mean in report["mean"].items() if mean["dice"] is not None}
+    return means, observations
 
 
 def evaluate(model: str, selection: Selection, facts: Survey, folder: Path) -> None:
