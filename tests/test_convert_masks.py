@@ -266,7 +266,7 @@ def test_evaluate_takes_dicom_on_either_side_and_resamples_only_onto_a_scan(fold
     sgunet("convert mask.nii.gz --scan scan -o segs/mask.dcm")
     sgunet("convert mask.nii.gz --scan scan -o rt.dcm --format rtstruct")
     sgunet("convert segs/mask.dcm -o maps/mask.seg.nrrd")
-    for pair in ("segs/mask.dcm mask.nii.gz", "mask.nii.gz rt.dcm", "segs maps", "rt.dcm rt.dcm --scan scan"):
+    for pair in ("segs mask.nii.gz", "mask.nii.gz rt.dcm", "segs maps", "rt.dcm rt.dcm --scan scan"):
         assert dice(pair, capsys) == [1] * 4
     write_volume(make_phantom(0, phantom_grid((18, 40, 40), (7, 6, 7.5)))[1], folder / "finer.nii.gz")
     for pair in ("rt.dcm rt.dcm", "rt.dcm finer.nii.gz"):

@@ -199,3 +199,11 @@ def test_a_nifti_run_loads_nothing_for_dicom_cohorts_or_pictures(phantom_model, 
     loaded = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True).stdout.split()
     unwanted = {"pydicom", "highdicom", "imagecodecs", "SimpleITK", "PIL", "jinja2", "tqdm", "scipy.ndimage", "torch"}
     assert "onnxruntime" in loaded and not unwanted & set(loaded)
+
+
+def test_a_run_to_seg_loads_no_library_that_it_can_do_without(phantom_model, tmp_path):
+    write_series(SCAN, tmp_path / "scan")
+    script = "import sys; from sgunet_plugin.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    command = ["segment", tmp_path / "scan", "-o", tmp_path / "x.dcm", "--model", phantom_model]
+    loaded = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True).stdout.split()
+    assert "pydicom" in loaded and not {"highdicom", "pydicom.sr", "gdcm", "requests", "PIL", "scipy"} & set(loaded)

@@ -60,6 +60,16 @@ def test_a_cohort_of_such_files(tmp_path, phantom_model):
     assert first.any() and all(np.array_equal(first, other) for other in others)
 
 
+def test_a_metaimage_that_is_cut_in_its_header_gets_one_line(tmp_path, capfd):
+    write_volume(SCAN, path := tmp_path / "a.mha")
+    whole = path.read_bytes()
+    for length in range(0, whole.index(b"LOCAL") + 20, 3):
+        path.write_bytes(whole[:length])
+        with pytest.raises(InputError):
+            read_volume(path)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_header_cannot_name_a_file_outside_its_folder(tmp_path):
     sitk.WriteImage(to_simpleitk(SCAN), tmp_path / "a.mhd")
     (tmp_path / "inner").mkdir()

@@ -7,6 +7,7 @@ from pathlib import Path
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.geometry import label_boxes
 from sgunet_plugin.imaging.io import SUFFIXES, list_volumes, volume_stem, volume_suffix
+from sgunet_plugin.imaging.masks import lone_file
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.scans import dicom_name
@@ -34,10 +35,11 @@ def pair_files(prediction: Path, reference: Path) -> tuple[dict[str, tuple[Path,
     for path in (prediction, reference):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder; check the path")
-    if prediction.is_dir() != reference.is_dir():
-        raise InputError(f"{prediction} and {reference} are a file and a folder; give two files or two folders")
-    if not reference.is_dir():
-        return {_case_of(reference): (prediction, reference)}, []
+    if not (prediction.is_dir() and reference.is_dir()):
+        files = lone_file(prediction), lone_file(reference)
+        if any(file.is_dir() for file in files):
+            raise InputError(f"{prediction} and {reference} are a file and a folder; give two files or two folders")
+        return {_case_of(files[1]): files}, []
     predictions, references = _cases(prediction), _cases(reference)
     for stem in list(predictions):
         case = stem.removesuffix(FIRST_CHANNEL)

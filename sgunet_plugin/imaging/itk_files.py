@@ -11,6 +11,7 @@ from sgunet_plugin.errors import InputError
 CHUNK_BYTES = 1 << 20
 GZIP_OR_ZLIB = 32 + 15
 NRRD_END, META_END = re.compile(rb"\n\r?\n"), re.compile(rb"(?i)ElementDataFile *=.*\n?")
+META_FIELDS = ("NDims", "DimSize", "ElementType", "ElementDataFile")
 #: The spaces that ITK turns into LPS. It takes any other to be LPS already.
 PATIENT_SPACES = {"ras", "las", "lps", "rightanteriorsuperior", "leftanteriorsuperior", "leftposteriorsuperior"}
 MILLIMETRES = {"": 1, "mm": 1, "millimeter": 1, "cm": 10, "centimeter": 10, "m": 1000, "meter": 1000}
@@ -31,6 +32,8 @@ class TextHeader:
         field = r"(?m)^([\w ]+):(?!=)(.*)" if self.is_nrrd else r"(?m)^([\w \t]+)=(.*)"
         lines = re.findall(field, start[: self.length].decode(errors="surrogateescape"))
         self.fields = {"".join(name.lower().split()): value.strip() for name, value in lines}
+        if not self.is_nrrd and (missing := [name for name in META_FIELDS if name.lower() not in self.fields]):
+            raise EOFError(f"its header has no {missing[0]}")  # ITK would print lines of its own
         self.voxel_file = self._voxel_file()
 
     def _voxel_file(self) -> Path:

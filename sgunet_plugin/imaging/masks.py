@@ -56,16 +56,18 @@ def read_any_mask(path: Path, scan: Volume | None = None) -> Volume:
     return mask.noting(*overlap_findings(layers, mask))
 
 
+def lone_file(path: Path) -> Path:
+    """A folder stands for the one DICOM file in it, which is how archives export a SEG or an RTSTRUCT."""
+    files = [file for file in path.iterdir() if not file.name.startswith(".")] if path.is_dir() else []
+    return files[0] if len(files) == 1 and files[0].is_file() and not volume_suffix(files[0]) else path
+
+
 def open_mask(path: Path) -> MaskFile:
-    """A folder stands for the one file in it, which is how archives export a SEG or an RTSTRUCT."""
-    with blaming(path):
+    with blaming(path := lone_file(path)):
         if not path.exists():
             raise InputError("no such file; check the path")
         if path.is_dir():
-            files = [file for file in path.iterdir() if not file.name.startswith(".")]
-            if len(files) != 1 or files[0].is_dir():
-                raise InputError("it is a folder; give the one file that holds the mask")
-            return open_mask(files[0])
+            raise InputError("it is a folder; give the one file that holds the mask")
         if not (suffix := volume_suffix(path)):
             from sgunet_plugin.imaging.dicom.read_masks import read_drawing
 
