@@ -4,7 +4,7 @@ python benchmarks/node.py [delay] [memory] [senders] [--scan SCAN.nii.gz] [--mod
 """
 
 import argparse
-import re
+import os
 import sys
 import tempfile
 import time
@@ -26,15 +26,17 @@ RUNS, SENDERS, BATCH, RESULTS = 3, 4, 20, 3
 
 def delay(node: Node, archive: Archive, options: argparse.Namespace) -> None:
     """From the end of the quiet time until the archive has the last result, for 512×512×220."""
-    scan, seconds = make_ct(options.scan), []
+    scan, seconds, work = make_ct(options.scan), [], []
     for _ in range(RUNS):
         images = list(make_slices(scan))
         assert set(send(node, images)) == {0}
-        quiet_ends = time.monotonic() + QUIET_SECONDS
+        quiet_ends, before = time.monotonic() + QUIET_SECONDS, cpu_seconds(node.process.pid)
         node.wait_until_done()
         assert len(archive.of(images[0])) == RESULTS, node.log
         seconds.append(archive.times[-1] - quiet_ends)
+        work.append(cpu_seconds(node.process.pid) - before)
     print(f"delay: {', '.join(f'{run:.2f}' for run in seconds)} s after the quiet time; median {median(seconds):.2f} s")
+    print(f"work: {', '.join(f'{run:.1f}' for run in work)} CPU seconds after the last image")
 
 
 def memory(node: Node, archive: Archive, options: argparse.Namespace) -> None:
@@ -66,13 +68,21 @@ def senders(node: Node, archive: Archive, options: argparse.Namespace) -> None:
     )
 
 
+def processes(pid: int) -> list[Path]:
+    """Its folder in /proc, and its children's."""
+    own = Path(f"/proc/{pid}")
+    children = (child for file in own.glob("task/*/children") for child in file.read_text().split())
+    return [own, *(Path(f"/proc/{child}") for child in children)]
+
+
 def resident_mb(pid: int) -> float:
-    """With its children's."""
-    own = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    children = [
-        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    ]
-    return (int(own[1]) * 1024 / 1e6 if own else 0) + sum(resident_mb(int(child)) for child in children)
+    pages = sum(int((process / "statm").read_text().split()[1]) for process in processes(pid))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def cpu_seconds(pid: int) -> float:
+    ticks = (int(field) for process in processes(pid) for field in (process / "stat").read_text().split()[13:15])
+    return sum(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> None:
