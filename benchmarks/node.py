@@ -14,13 +14,14 @@ from statistics import median
 
 from harness import make_ct
 
-from sgunet_plugin.datasets.phantoms import make_phantom
+from sgunet_plugin.datasets.phantoms import make_phantom, phantom_grid
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from dicom_files import make_slices
 from node_setups import Archive, Node, running_node, send
 
 QUIET_SECONDS, SHORT_QUIET_SECONDS = 10, 2
+SMALL = phantom_grid((12, 30, 36), (13, 8, 8.8))
 RUNS, SENDERS, BATCH, RESULTS = 3, 4, 20, 3
 
 
@@ -40,7 +41,7 @@ def delay(node: Node, archive: Archive, options: argparse.Namespace) -> None:
 
 
 def memory(node: Node, archive: Archive, options: argparse.Namespace) -> None:
-    scan = make_ct(options.scan) if options.scan else make_phantom(5)[0]
+    scan = make_ct(options.scan) if options.scan else make_phantom(5, SMALL)[0]
     for count in range(1, options.studies + 1):
         assert set(send(node, list(make_slices(scan)))) == {0}
         if count % BATCH == 0:

@@ -1,7 +1,6 @@
 """A node, an archive and a sender, all on loopback, for tests and benchmarks."""
 
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -9,6 +8,8 @@ from contextlib import contextmanager
 
 from pydicom import uid
 from pynetdicom import AE, evt
+
+from sgunet_plugin.pacs.sending import tune_caller
 
 RESULT_CLASSES = [
     *(uid.SegmentationStorage, uid.EnhancedSRStorage, uid.SecondaryCaptureImageStorage),
@@ -101,7 +102,7 @@ def calling(node, kinds, title="SCANNER", tls=None):
     for kind in kinds:
         entity.add_requested_context(*kind)
     tls_args = tls and (tls, "127.0.0.1")
-    handlers = [(evt.EVT_CONN_OPEN, _without_delay)]
+    handlers = [(evt.EVT_CONN_OPEN, tune_caller)]
     association = entity.associate("127.0.0.1", node.port, ae_title="SGUNET", tls_args=tls_args, evt_handlers=handlers)
     try:
         yield association
@@ -115,7 +116,3 @@ def send(node, images, **options):
         node, {(one.SOPClassUID, one.file_meta.TransferSyntaxUID) for one in images}, **options
     ) as association:
         return [association.send_c_store(image).get("Status") for image in images]
-
-
-def _without_delay(event):
-    event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -32,7 +32,7 @@ def send(files: Sequence[Path], title: str, archive: Peer, tls: ssl.SSLContext |
         archive.port,
         ae_title=archive.title,
         tls_args=(tls, archive.host) if tls else None,
-        evt_handlers=[(evt.EVT_CONN_OPEN, _tune)],
+        evt_handlers=[(evt.EVT_CONN_OPEN, tune_caller)],
     )
     if association.is_rejected:
         raise InputError(f"the archive rejects the call; check that it is {archive.title}, and that it knows {title}")
@@ -58,8 +58,11 @@ def send(files: Sequence[Path], title: str, archive: Peer, tls: ssl.SSLContext |
         raise InputError(f"the archive {refusals[0]}")
 
 
-def _tune(event: Any) -> None:
+def tune_caller(event: Any) -> None:
     """pynetdicom would wait for ever on an archive that stops in the middle of a message."""
+    # Its idle thread, which polls for requests, can take our answer on a busy machine. We serve no requests here.
+    receive = event.assoc.dimse.get_msg
+    event.assoc.dimse.get_msg = lambda block=False: receive(block) if block else (None, None)
     connection = event.assoc.dul.socket.socket
     connection.settimeout(PATIENCE_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
