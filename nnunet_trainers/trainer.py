@@ -19,6 +19,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 
 from nnunet_trainers.geometry import REORIENT, Geometry, survey
+from nnunet_trainers.lean import train_by_sample
 from sgunet_plugin.datasets.raw import unknown_labels
 from sgunet_plugin.errors import InputError, blaming, exit_with_one_line
 from sgunet_plugin.nn.convert import count_parameters, to_ultralight
@@ -98,6 +99,8 @@ class SGUNetTrainer(nnUNetTrainer):
         self.segmentation_loss = self.loss
         self.loss: Any = self._guided_loss
         network = self.network.module if self.is_ddp else self.network
+        if self.device.type == "cpu" and hasattr(network, "conversion"):
+            train_by_sample(network)
         self.print_to_log_file("Network:", getattr(network, "conversion", f"{count_parameters(network):,} parameters"))
         self.print_to_log_file(f"Shape autoencoder, for training only: {count_parameters(self.guidance):,} parameters")
 

@@ -74,6 +74,32 @@ def test_an_organ_that_a_case_is_not_labelled_for_is_not_taught_as_background(ki
     assert gradient[:, 4][background].mean() < 0
 
 
+@pytest.mark.parametrize("configuration", ["2d", "3d_fullres"])
+def test_running_by_sample_gives_the_batchs_gradients_and_keeps_less_than_the_stock_network(configuration):
+    prepare(configuration)
+    trainer = started(SGUNetTrainer, configuration)
+    arguments = (trainer.plans_manager, trainer.configuration_manager, 1, trainer.label_manager.num_segmentation_heads)
+    whole, dense = (kind.build_network_architecture(*arguments) for kind in (SGUNetTrainer, stock.nnUNetTrainer))
+    whole.load_state_dict(trainer.network.state_dict())
+    batch = torch.randn(2, 1, *trainer.configuration_manager.patch_size, dtype=torch.float64)
+    ours, expected = (
+        torch.autograd.grad(sum(out.square().mean() for out in network.double()(batch)), trainable)
+        for network in (trainer.network, whole)
+        for trainable in [[weight for weight in network.parameters() if weight.requires_grad]]
+    )
+    torch.testing.assert_close(ours, expected)
+
+    def kept(network):
+        sizes = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.update({t.data_ptr(): t.numel()}) or t, lambda t: t
+        ):
+            network(batch)
+        return sum(sizes.values())
+
+    assert kept(trainer.network) < kept(dense.double())
+
+
 def test_the_loss_is_nnunets_plus_theta1_times_the_shape_loss():
     class Tuned(SGUNetTrainer):
         delta, theta1, theta2 = 0.5, 3.0, 0.2
