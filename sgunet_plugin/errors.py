@@ -61,6 +61,10 @@ def exit_with_one_line() -> Iterator[None]:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(1) from None
+    except ExceptionGroup as group:  # one for each case at fault
+        if all(lines := [one_line(error) or "" for error in group.exceptions]):
+            raise SystemExit("\n".join(lines)) from None
+        raise
     except Exception as error:
         if message := one_line(error):
             raise SystemExit(message) from None

@@ -29,9 +29,7 @@ def atomic_output(path: Path, name: str | None = None) -> Iterator[Path]:
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `folder`, which must be new or empty, once the block has succeeded."""
     folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: it exists already; remove it, or choose another name")
-    check_writable(folder.parent)
+    check_new_folder(folder)
     with _scratch_beside(folder) as scratch:
         partial = scratch / folder.name
         partial.mkdir()
@@ -69,6 +67,12 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path}: the output would replace an input; choose another name")
     check_writable(path.parent)
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: it exists already; remove it, or choose another name")
+    check_writable(folder.resolve().parent)
 
 
 def check_writable(folder: Path) -> None:

@@ -28,7 +28,9 @@ PAGES = ["README.md", "bundle/docs/README.md", *sorted(f"docs/{path.name}" for p
 QUICK = {"docs/segmenting.md", "docs/evaluating.md"}
 GRID = phantom_grid((16, 30, 36), (10, 8, 8.8))
 #: Commands that install, or never end, or need a cluster or Docker. Tests of their own stand in.
-ELSEWHERE = re.compile(r"pip install|-m venv|activate$|^make |^ln -s|^sbatch|--scheduler|build/app|^sgunet serve")
+ELSEWHERE = re.compile(
+    r"pip install|-m venv|activate$|^make |^ln -s|monailabel|^sbatch|--scheduler|build/app|^sgunet serve"
+)
 #: Trainings are cut to two small steps, and benchmarks stop once they have read their options.
 SHELL = r"""
 set -e
@@ -98,6 +100,9 @@ def write_scans(folder):
 def write_datasets(folder):
     for name in ("DATASET", "raw/Dataset001_Phantoms"):
         write_phantom_dataset(folder / name, 5, 1, GRID)
+    for seed in range(5):
+        for part, volume in zip(("images", "masks"), make_phantom(seed, GRID), strict=True):
+            write_volume(volume, folder / "my_cases" / part / f"{seed}.nii.gz")
     published_layouts.chaos_ct(folder / "CHAOS", range(1, 6))
     published_layouts.chaos_mr(folder / "CHAOS", range(1, 6), appearance=like_mr)
     for write, name in ((published_layouts.lits, "LiTS"), (published_layouts.nih_pancreas, "Pancreas-CT")):

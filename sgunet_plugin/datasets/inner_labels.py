@@ -43,6 +43,10 @@ def inner_labels(labels: Mapping[str, int], chosen: Collection[int]) -> Iterator
             yield Inner(value, tuple(own or organs), 0 if len(own) == 1 else BULGING if own else ENCLOSED)
 
 
+def may_lie_in_an_organ(name: str) -> bool:
+    return _kind(canonical_name(name)) is not None
+
+
 def _kind(name: str) -> re.Pattern | None:
     is_organ = _WITHOUT.search(name) or _WITH.search(name)
     return None if is_organ else next((kind for kind in (_LESION, _VESSEL) if kind.search(name)), None)

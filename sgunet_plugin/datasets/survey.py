@@ -97,13 +97,18 @@ def _facts(case: Case) -> CaseFacts:
         name=case.name,
         grid=mask.grid,
         scan_digest=_digest(*(scan.voxels for scan in scans)),
-        content_digest=_digest(*(_rounded(np.sort(values)) for values in samples)),
+        content_digest=content_digest(samples),
         mask_digest=_digest(mask.voxels),
         classes=frozenset(np.flatnonzero(np.bincount(mask.voxels.ravel()[inside])).tolist()),
         hounsfield=[looks_like_hounsfield(values) for values in samples],
         value_range=[(float(values.min()), float(values.max())) for values in samples],
         foreground=[scan.values(chosen) for scan in scans],
     )
+
+
+def content_digest(samples: Sequence[np.ndarray]) -> str:
+    """Of each channel's `sample_values`."""
+    return _digest(*(_rounded(np.sort(values)) for values in samples))
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:

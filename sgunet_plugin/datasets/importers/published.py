@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from sgunet_plugin.errors import InputError, blaming
-from sgunet_plugin.imaging.dicom.read import read_series
-from sgunet_plugin.imaging.dicom.series import survey, usable_series
 from sgunet_plugin.imaging.dicom.sources import Source, list_sources
 from sgunet_plugin.imaging.volume import Volume
 
@@ -28,7 +26,7 @@ class Published:
     """
 
     channels: list[str]
-    labels: list[str]  # 1, 2, and so on
+    labels: list[str]  # 1, 2, and so on, unless there are `values`
     licence: str | None
     cases: Mapping[str, Callable[[list[str]], Content]]
     patients: Collection[str]
@@ -38,6 +36,7 @@ class Published:
     left_out: Mapping[str, str] = field(default_factory=dict)  # the reason, by case
     same_patient: Mapping[str, str] = field(default_factory=dict)
     not_labelled: Mapping[str, Collection[str]] = field(default_factory=dict)  # the labels that a case's mask omits
+    values: Collection[int] = ()
 
     def cases_of(self, patients: Iterable[str]) -> list[str]:
         wanted = set(patients)
@@ -72,6 +71,10 @@ def check_found(source: Path, scans: Mapping, masks: Mapping, scan_name: str, ma
 
 
 def read_dicom(files: list[Source], notes: list[str]) -> Volume:
+    # Only here, since MONAI Label's training imports this module beside a pydicom that is too old for these.
+    from sgunet_plugin.imaging.dicom.read import read_series
+    from sgunet_plugin.imaging.dicom.series import survey, usable_series
+
     folder = files[0].name.parent
     series = usable_series(folder, survey(folder, files))
     if len(series) > 1:

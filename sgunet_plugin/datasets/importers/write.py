@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -26,9 +27,10 @@ def write_dataset(
     if whole_organ and [coding(name).category == ABNORMAL_STRUCTURE for name in dataset.labels] != [False, True]:
         raise InputError(f"--whole-organ needs an organ and its tumours, not {', '.join(dataset.labels)}; leave it out")
     training, folds = split_patients(dataset, test_cases)
+    labels = zip(dataset.labels[: 1 if whole_organ else None], dataset.values or count(1), strict=False)
     description: dict[str, object] = {
         "channel_names": dict(enumerate(dataset.channels)),
-        "labels": {name: n for n, name in enumerate(["background", *dataset.labels[: 1 if whole_organ else None]])},
+        "labels": {"background": 0, **dict(labels)},
         "numTraining": len(training),
         "file_ending": ".nii.gz",
         "licence": dataset.licence,
