@@ -58,15 +58,30 @@ def phantom_model():
     return Path(__file__).parent / "fixtures" / "phantom.onnx"
 
 
-@pytest.fixture(scope="session")
-def deploy_python():
-    """SGUNET_DEPLOY_PYTHON, or else that of .venv-deploy, which is made or brought up to date."""
-    if "SGUNET_DEPLOY_PYTHON" in os.environ:
-        return Path(os.environ["SGUNET_DEPLOY_PYTHON"])
+def other_python(name, *installs):
+    """SGUNET_NAME_PYTHON, or else that of .venv-NAME, which is made or brought up to date by these pip installs."""
+    if (variable := f"SGUNET_{name.upper()}_PYTHON") in os.environ:
+        return Path(os.environ[variable])
     if sys.platform != "linux":
-        pytest.skip("the SDK runs only on Linux")
-    python = ROOT / ".venv-deploy" / "bin" / "python"
+        pytest.skip("this environment is made only on Linux")
+    python = ROOT / f".venv-{name}" / "bin" / "python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[deploy]"], check=True)
+    for arguments in installs:
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
     return python
+
+
+@pytest.fixture(scope="session")
+def deploy_python():
+    return other_python("deploy", ["--editable", f"{ROOT}[deploy]"])
+
+
+@pytest.fixture(scope="session")
+def operator_python():
+    return other_python("operator", ["--editable", f"{ROOT}[deploy,train]"])
+
+
+@pytest.fixture(scope="session")
+def label_python():
+    return other_python("label", ["--editable", f"{ROOT}[train]"], ["monailabel"], ["pydicom<3", "numpy>=2"])

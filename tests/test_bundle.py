@@ -72,6 +72,7 @@ def finished(dataset, tmp_path_factory):
 def test_a_run_leaves_a_complete_bundle_and_scores(finished):
     configs = {f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train")}
     rest = {"configs/logging.conf", "docs/README.md", "LICENSE", "models/model.pt", "model.onnx", "checkpoint.pt"}
+    rest |= {"docs/data_license.txt"}
     found = {str(path.relative_to(finished)) for path in finished.rglob("*") if path.is_file()}
     assert found == configs | rest | {"progress.png", "validation.json"}
     scores = json.loads((finished / "validation.json").read_text())
@@ -313,6 +314,17 @@ def test_fine_tuning_starts_from_a_model_files_weights_and_matches_labels_by_nam
     old = load_safely(finished / "models" / "model.pt")
     torch.testing.assert_close(new["stem.0.weight"], old["stem.0.weight"])
     torch.testing.assert_close(new["head.weight"][:2], old["head.weight"][[0, 4]])
+
+
+def test_an_organs_name_means_the_same_in_any_spelling(finished, dataset, tmp_path):
+    data = shutil.copytree(dataset, tmp_path / "data")
+    text = (data / "dataset.json").read_text().replace("left_kidney", "Left Kidney")
+    (data / "dataset.json").write_text(text.replace("right_kidney", "kidney_right"))
+    settings = {"epochs": 1, "steps_per_epoch": 1, "learning_rate": 1e-9, "labels": "Kidney_L,Kidney_R"}
+    settings |= {"pretrained": str(finished), "piece_rules": {"left kidney": {"min_ml": 3}}}
+    new, old = train(data, tmp_path / "run", **settings)["trained"]["weights"], read_trained(finished).weights
+    torch.testing.assert_close(new["head.weight"], old["head.weight"][[0, 3, 2]])
+    assert [label.min_ml for label in Model(tmp_path / "run").spec.labels] == [3, 0]
 
 
 def test_an_extra_dataset_changes_the_run_but_cannot_leak_a_validation_scan(dataset, tmp_path):

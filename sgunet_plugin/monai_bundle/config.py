@@ -22,22 +22,34 @@ IDS = {
     "network_options": "network_def",
     "shape_options": "shape_guidance_def",
 }
+TRACKING_IDS = ("tracking_uri", "experiment_name", "run_name")
 #: What MONAI itself adds to a config, or looks for in it.
-MONAI_IDS = {"initialize", "finalize", "save_execute_config"}
+MONAI_IDS = {"initialize", "finalize", "save_execute_config", *TRACKING_IDS}
+
+
+def _caller(class_name: str) -> Any:
+    """MONAI tells a config neither where it lies nor what was overridden, but its parser is among our callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if any(base.__name__ == class_name for base in type(caller).__mro__):
+            return caller
+        frame = frame.f_back
+    return None
 
 
 def running_workflow() -> ConfigWorkflow:
-    """MONAI tells a config neither where it lies nor what was overridden, but its workflow is among our callers."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), ConfigWorkflow):
-            return caller
-        frame = frame.f_back
-    raise InputError("this config needs a workflow; use `python -m monai.bundle run`, or set bundle_root")
+    if (workflow := _caller("ConfigWorkflow")) is None:
+        raise InputError("this config needs a workflow; use `python -m monai.bundle run`, or set bundle_root")
+    return workflow
 
 
 def bundle_root() -> str:
-    return str(running_workflow().config_root_path.resolve().parent)
+    if (operator := _caller("MonaiBundleInferenceOperator")) is None:
+        return str(running_workflow().config_root_path.resolve().parent)
+    if not operator.bundle_path.is_dir():
+        raise InputError(f"{operator.bundle_path}: TorchScript holds only the network; give the bundle's folder")
+    return str(operator.bundle_path)
 
 
 @contextmanager
@@ -53,12 +65,12 @@ def entry_point() -> Iterator[ConfigParser]:
             raise
 
 
-def read_settings(parser: ConfigParser) -> Settings:
-    values = {name: _value(parser, name) for name in Settings.__struct_fields__}
-    return parse_settings(values)
+def read_settings(parser: ConfigParser, **replaced: Any) -> Settings:
+    values = {name: setting(parser, name) for name in Settings.__struct_fields__ if name not in replaced}
+    return parse_settings(values | replaced)
 
 
-def _value(parser: ConfigParser, name: str) -> Any:
+def setting(parser: ConfigParser, name: str) -> Any:
     key = IDS.get(name, name)
     if key not in parser:
         return None

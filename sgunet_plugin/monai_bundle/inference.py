@@ -8,18 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.inferers import Inferer
-from monai.transforms import Transform
+from monai.transforms import MapTransform, Transform
 from torch import Tensor, nn
 
 from sgunet_plugin.errors import InputError, blaming
 from sgunet_plugin.files import check_output
 from sgunet_plugin.imaging.io import read_volume, volume_stem
+from sgunet_plugin.imaging.volume import REVERSE_AXES, Grid, Volume, check_size
 from sgunet_plugin.inference.channels import channel_files, first_channel_files
 from sgunet_plugin.inference.model import open_first_pass
 from sgunet_plugin.inference.segmenter import Segmenter
+from sgunet_plugin.inference.shipped import named_path
+from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.monai_bundle.config import entry_point
 from sgunet_plugin.reports.outputs import Outputs
 from sgunet_plugin.startup import keep_freed_memory
@@ -29,13 +34,25 @@ from sgunet_plugin.training.process import checked_device
 
 logger = logging.getLogger(__name__)
 
+MOST_DEPLOY_LABEL = 255
+
 
 class BundleModel:
     """Whatever `--model` names, as a torch network and the segmenter around it."""
 
     def __init__(self, model: str, device: Any) -> None:
-        self.trained, self.device = read_trained(model), checked_device(device)
-        self.network = self.trained.build().to(self.device)
+        self.model, self.device = model, checked_device(device)
+        self._open()
+
+    def follow_its_file(self) -> None:
+        """MONAI Label keeps a config's components while it trains the bundle."""
+        if named_path(self.model).stat().st_mtime_ns != self._modified:
+            self._open()
+
+    def _open(self) -> None:
+        self.trained = read_trained(self.model)
+        self._modified = named_path(self.model).stat().st_mtime_ns
+        self.network = self.trained.build().to(self.device).eval()
         self.spec = with_score_stride(self.trained.spec, self.network)
         threads, embedded = default_threads(), self.trained.first_pass
         first_pass = open_first_pass(embedded, self.spec, threads) if embedded else None
@@ -74,18 +91,39 @@ def _mask_path(scan: Path, output_dir: Any) -> Path:
     return Path(str(output_dir), f"{volume_stem(scan)}.nii.gz")
 
 
-class LoadScand(Transform):
-    """Replaces the path in `image` with what the network sees, and adds the way back to the scan's grid."""
+class LoadScand(MapTransform):
+    """Replaces `image`, a path or a `MetaTensor`, with what the network sees, and adds the way back to its grid."""
 
     def __init__(self, model: BundleModel) -> None:
+        super().__init__("image")
         self.model = model
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        path = Path(item["image"])
-        scans = [read_volume(file) for file in channel_files(path, len(self.model.spec.channels))]
-        with blaming(path):
+        self.model.follow_its_file()
+        if isinstance(item["image"], Tensor):
+            origin, scans = "the image", _from_tensor(item["image"], self.model.spec)
+        else:
+            origin = item["image"]
+            scans = [read_volume(file) for file in channel_files(Path(origin), len(self.model.spec.channels))]
+        with blaming(origin):
             image, prepared = self.model.segmenter.prepare(scans, keep_scan=False)
-        return {**item, "image": torch.from_numpy(image), "path": path, "prepared": prepared}
+        grid = prepared.scan.grid  # MONAI Label looks for the mask's grid here
+        meta = {"spatial_shape": grid.shape[::-1], "original_affine": grid.affine @ REVERSE_AXES}
+        return {**item, "image": MetaTensor(image, meta=meta), "origin": origin, "prepared": prepared}
+
+
+def _from_tensor(image: Tensor, spec: ModelSpec) -> list[Volume]:
+    """MONAI's axes are ([channel,] column, row, slice)."""
+    if not isinstance(image, MetaTensor) or np.array_equal(affine := np.array(image.affine.tolist()), np.eye(4)):
+        raise InputError("the image has no geometry; give a path, or a MetaTensor with the scan's affine")
+    if max(spec.names) > MOST_DEPLOY_LABEL and "row_pixel_spacing" in image.meta:
+        raise InputError(f"MONAI Deploy cannot hold labels over {MOST_DEPLOY_LABEL}; renumber them with --labels")
+    if "row_pixel_spacing" in image.meta:  # MONAI Deploy's affine swaps the sides of a pixel
+        sides = [float(image.meta[f"{side}_pixel_spacing"]) for side in ("col", "row")]
+        affine[:3, :2] *= sides / np.linalg.norm(affine[:3, :2], axis=0)
+    channels = image.as_tensor().cpu().numpy().reshape(-1, *image.shape[-3:])
+    grid, modality = Grid(check_size(channels.shape[1:]), affine @ REVERSE_AXES), image.meta.get("Modality")
+    return [Volume(np.ascontiguousarray(channel.T), grid, modality=modality) for channel in channels]
 
 
 def collate_one(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -101,29 +139,41 @@ class TiledInferer(Inferer):
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
         assert isinstance(network, nn.Module)
+        if isinstance(network, torch.jit.ScriptModule):  # MONAI Deploy prefers a model.ts, which lacks the coarse grid
+            network = self.model.network
         segmenter = replace(self.model.segmenter, logits=partial(self.model.logits, network))
-        return torch.from_numpy(np.stack([segmenter.predict(image.cpu().numpy()) for image in inputs]))
+        return torch.from_numpy(np.stack([segmenter.predict(image) for image in inputs.numpy(force=True)]))
 
 
-class ToMaskd(Transform):
-    """Replaces `pred`, alone or as a batch of one, with the label map on the scan's own grid, and adds the `result`."""
+class ToMaskd(MapTransform):
+    """Replaces `pred`, alone or as a batch of one, with the (1, column, row, slice) label map on the scan's own grid.
+
+    It adds the whole `segmented` result, and the findings as `result`, which MONAI Label returns to its client.
+    """
 
     def __init__(self, model: BundleModel) -> None:
+        super().__init__("pred")
         self.model = model
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         result = self.model.segmenter.finish(item["pred"].reshape(item["pred"].shape[-4:]).numpy(), item["prepared"])
-        return {**item, "pred": result.mask.voxels, "result": result}
+        findings = {"findings": msgspec.to_builtins(list(result.findings))}
+        return {**item, "pred": result.mask.voxels.T[None], "segmented": result, "result": findings}
 
 
 class SaveMaskd(Transform):
+    """Logs the findings. With no `output_dir`, as under MONAI Label and MONAI Deploy, it saves nothing."""
+
     def __init__(self, output_dir: Any) -> None:
         self.output_dir = output_dir
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        path, result = _mask_path(item["path"], self.output_dir), item["result"]
-        result = replace(result, mask=replace(result.mask, voxels=np.asarray(item["pred"])))
-        for finding in Outputs(path).write(volume_stem(path), result).findings:
-            logger.warning("warning: %s: %s", item["path"], finding.sentence)
-        logger.info("Wrote %s", path)
+        result = item["segmented"]
+        if self.output_dir is not None:
+            path = _mask_path(Path(item["origin"]), self.output_dir)
+            result = replace(result, mask=replace(result.mask, voxels=np.asarray(item["pred"])[0].T))
+            result = Outputs(path).write(volume_stem(path), result)
+            logger.info("Wrote %s", path)
+        for finding in result.findings:
+            logger.warning("warning: %s: %s", item["origin"], finding.sentence)
         return dict(item)

@@ -32,21 +32,24 @@ def write_bundle(trained: TrainedNetwork, folder: Path, settings: Settings) -> N
             shutil.copyfile(TEMPLATE / name, partial)
     terms = f"The weights, in models/ and model.onnx, have these terms:\n\n{trained.spec.licence}\n\n"
     write_text(folder / "LICENSE", f"{terms}The other files have this licence:\n{(TEMPLATE / 'LICENSE').read_text()}")
+    write_text(folder / "docs" / "data_license.txt", f"The terms of the training data:\n\n{trained.spec.licence}\n")
     if trained.first_pass:
         with atomic_output(folder / "models" / FIRST_PASS_FILE) as partial:
             partial.write_bytes(trained.first_pass)
-    save_atomically(trained.weights, folder / "models" / "model.pt")
+    # A model file lacks batch counters and the second name of a shared weight, which MONAI's tools look for.
+    save_atomically(dict(trained.build().state_dict()), folder / "models" / "model.pt")
 
 
 def _metadata(trained: TrainedNetwork) -> dict[str, Any]:
     spec = trained.spec
     names = ["background", *spec.names.values()]
-    auxiliary = ["auxiliary"] * (trained.definition.get("out_channels", len(names)) - len(names))
     shape = [f"{step}*n" for step in spec.tiling.divisor[-trained.spatial_dims :]]
     shared = {"spatial_shape": shape, "dtype": "float32", "is_patch_data": True}
     image = {"type": "image", "format": "magnitude", "modality": spec.modality, "value_range": [0, 1]}
     pred = {"type": "image", "format": "segmentation", "value_range": []}
-    inputs, outputs = [channel.name for channel in spec.channels], names + auxiliary
+    inputs = [channel.name for channel in spec.channels]
+    # MONAI Label offers each of these as a label, under this number. Outputs that only supervised training are not.
+    outputs = {"num_channels": trained.definition["out_channels"], "channel_def": {0: "background", **spec.names}}
     return as_text(
         {
             "monai_version": version("monai"),
@@ -58,9 +61,7 @@ def _metadata(trained: TrainedNetwork) -> dict[str, Any]:
                 "inputs": {
                     "image": image | shared | {"num_channels": len(inputs), "channel_def": dict(enumerate(inputs))}
                 },
-                "outputs": {
-                    "pred": pred | shared | {"num_channels": len(outputs), "channel_def": dict(enumerate(outputs))}
-                },
+                "outputs": {"pred": pred | shared | outputs},
             },
         }
     )

@@ -127,7 +127,7 @@ class Run:
             mean_dice, observations = report_scores(Model(folder.draft), validation, names, folder.path)
             fitted = calibrate(observations)
             quality = {name: {"quality": msgspec.to_builtins(fitted.get(name))} for name in names}
-            trained = self._export_draft({name: quality[name] | rules.get(name, {}) for name in names})
+            trained = self._export_draft(quality | {name: quality.get(name, {}) | rule for name, rule in rules.items()})
         plot_history(self.trainer.history, folder.path / "progress.png")
         publish(trained)
         self.checkpointer.save(self.trainer, trained)  # so that exporting the checkpoint includes the rules

@@ -35,10 +35,14 @@ MIN_GAIN = 0.001
 
 def with_rules(spec: ModelSpec, rules: Mapping[str, Mapping[str, Any]]) -> ModelSpec:
     """Set the postprocessing of labels by name."""
-    for name in rules.keys() - spec.names.values():
+    known = set(map(canonical_name, spec.names.values()))
+    for name in (name for name in rules if canonical_name(name) not in known):
         raise InputError(f"--piece_rules names {name!r}, which is not a label; use {', '.join(spec.names.values())}")
+    merged: dict[str, dict[str, Any]] = {name: {} for name in known}
+    for name, rule in rules.items():
+        merged[canonical_name(name)] |= rule
     try:
-        labels = [msgspec.convert(msgspec.to_builtins(x) | dict(rules.get(x.name, {})), Label) for x in spec.labels]
+        labels = [msgspec.convert(msgspec.to_builtins(x) | merged[canonical_name(x.name)], Label) for x in spec.labels]
     except msgspec.ValidationError as error:
         raise InputError(f"--piece_rules: {error}") from None
     return msgspec.structs.replace(spec, labels=tuple(labels))
