@@ -98,11 +98,12 @@ def report_scores(
         for value, evidence in gather_evidence(result.scores, model.spec.labels, prepared.glance).items():
             if (dice := scores[case.name].get(value, {}).get("dice")) is not None:
                 observations.append(Observation(case.name, names[value], evidence, dice))
-    report = build_report(scores) | {"labels": {str(value): name for value, name in names.items()}}
+    report = build_report(scores)
+    report["labels"] = {str(value): name for value, name in names.items()}
     write_text(folder / SCORES_FILE, json.dumps(report, indent=1))
     logger.info("Scores on the original grids:\n%s", format_table(report, names))
-    means = {names[int(value)]: mean["dice"] for value, mean in report["mean"].items() if mean["dice"] is not None}
-    return means, observations
+    means = {name: report["mean"].get(str(value), {}).get("dice") for value, name in names.items()}
+    return {name: dice for name, dice in means.items() if dice is not None}, observations
 
 
 def evaluate(model: str, selection: Selection, facts: Survey, folder: Path) -> None:
