@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
 import sys
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from importlib import import_module
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
+#: Of address space, which costs nothing until it is used.
+HUGE_HEAP_BYTES = 400 << 20
 
 
 @contextmanager
@@ -33,11 +36,15 @@ def no_garbage_collection() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """glibc hands large buffers back to the kernel, so the next stage or step would pay to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining up
-        mallopt(M_ARENA_MAX, 1)  # so that one thread can reuse what another freed
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining up
+        libc.mallopt(M_ARENA_MAX, 1)  # so that one thread can reuse what another freed
+        libc.valloc.restype = ctypes.c_void_p
+        heap = ctypes.c_void_p(libc.valloc(HUGE_HEAP_BYTES))
+        libc.madvise(heap, HUGE_HEAP_BYTES, mmap.MADV_HUGEPAGE)  # far fewer faults, for ONNX Runtime's buffers too
+        libc.free(heap)
 
 
 def import_without(module: str, *optional: str) -> None:

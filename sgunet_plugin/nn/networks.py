@@ -13,6 +13,8 @@ from sgunet_plugin.nn.slices import across_slices, channels_last, fold_slices, t
 from sgunet_plugin.nn.ultralight import NARROWEST_SQUEEZE
 
 Strides = Sequence[Sequence[int]]
+#: A model file takes the first stage's slices in this many parts, which stay in cache and need a third less memory.
+FIRST_STAGE_PARTS = 4
 
 
 class _SliceNetwork(nn.Module):
@@ -103,6 +105,7 @@ class FastSGUNet(_SliceNetwork):
         widths = widths[: len(strides)]
         self.folds = [stride[0] if fold_slices and len(stride) == 3 else 1 for stride in self.strides]
         self.poolings = [stride[-2:] if fold_slices else stride for stride in self.strides]
+        self._parts = math.gcd(FIRST_STAGE_PARTS, self.divisor[0]) if fold_slices and self.spatial_dims == 3 else 1
         # The first stage is the largest, so it mixes slices only once, in the stem.
         kernels = [(3, 3)] + [(3,) * self.spatial_dims] * (len(widths) - 1)
         stage = partial(
@@ -132,18 +135,27 @@ class FastSGUNet(_SliceNetwork):
         if self.spatial_dims == 3:  # not `with_neighbours`, whose change of layout costs time at full resolution
             padded = F.pad(x, (0, 0, 0, 0, 1, 1))
             x = torch.cat([to_slices(part) for part in (padded[:, :, :-2], x, padded[:, :, 2:])], dim=1)
-        x = self.stem(channels_last(x))
-        skips = []
-        for stage, units in enumerate(self.encoder):
-            if stage:
-                x = fold_slices(_pool(x, self.poolings[stage], batch), self.folds[stage])
-            x = units(x, batch)
-            skips.append(x)
-        for stage in reversed(range(len(self.decoder))):
-            x = unfold_slices(self.project[stage](x), self.folds[stage + 1])
-            x = _upsample(x, self.poolings[stage + 1], batch)
-            x = self.decoder[stage](x + skips[stage], batch)
-        return self.head(x)
+        parts = self._parts if torch.onnx.is_in_onnx_export() else 1
+        skips = [[self.encoder[0](self.stem(channels_last(part)), batch) for part in _split(x, parts)]]
+        for stage in range(1, len(self.encoder)):
+            x = _joined([_pool(part, self.poolings[stage], batch) for part in skips[-1]])
+            skips.append([self.encoder[stage](fold_slices(x, self.folds[stage]), batch)])
+        outputs = skips.pop()
+        for stage, skip in reversed(list(enumerate(skips))):
+            below = _split(unfold_slices(self.project[stage](outputs[0]), self.folds[stage + 1]), len(skip))
+            outputs = [
+                self.decoder[stage](_upsample(part, self.poolings[stage + 1], batch) + same, batch)
+                for part, same in zip(below, skip, strict=True)
+            ]
+        return _joined([self.head(part) for part in outputs])
+
+
+def _split(slices: Tensor, parts: int) -> Sequence[Tensor]:
+    return slices.chunk(parts) if parts > 1 else [slices]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 class _Units(nn.ModuleList):
