@@ -68,7 +68,9 @@ def drawn_abdomen(modality="CT"):
     for side in (1, -1):
         paint("muscle", ball((32 * side, -86, 0), (32, 22, 900)) | ball((33 * side, -42, -130), (16, 19, 95)))
     liver = ball((74, 4, 32), (72, 92, 72)) | ball((8, 55, 48), (68, 34, 36)) | ball((106, 5, -15), (36, 58, 62))
-    liver &= ~ball((62, -46, -42), (42, 42, 66)) & ~ball((2, -32, 0), (40, 44, 900)) & ~ball((30, 12, -22), (42, 36, 40))
+    liver &= (
+        ~ball((62, -46, -42), (42, 42, 66)) & ~ball((2, -32, 0), (40, 44, 900)) & ~ball((30, 12, -22), (42, 36, 40))
+    )
     paint(1, liver & cavity & under_diaphragm)
     paint(4, ball((-98, -42, 30), (42, 56, 52)) & ~ball((-62, -12, 15), (44, 46, 70)) & cavity & under_diaphragm)
     for label, side, height in (2, 1, -48), (3, -1, -36):

@@ -11,12 +11,17 @@ from sgunet_plugin.findings import Code, Finding
 from sgunet_plugin.imaging.resampling import Box, bounding_box, linear_weights
 from sgunet_plugin.imaging.volume import Grid, Volume
 from sgunet_plugin.inference.placement import Focus, Placement, axis_directions, match_axes
+from sgunet_plugin.inference.postprocessing import SURE_MARGIN
 from sgunet_plugin.inference.preprocessing import Window, windowed
 from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.inference.tiling import Network, predict_margins
 
 #: The main network runs wherever an organ's odds are above about 1 to 4, and has the last word there.
 FAINT_MARGIN = -1.5
+#: A scan shows no organ unless the first pass is sure of this much. A brain or a large tumour gives up to 1 ml.
+SEEN_ML = 3
+#: It takes this much of an adult's organs to tell how the body lies, and how large it is.
+TELLING_ML = 100
 #: Apart from the main group of organs, another counts if it has this share of its evidence.
 GROUP_SHARE = 0.1
 #: Kept around the organs, in an adult's millimetres: toward the right, front and head, and away from them.
@@ -107,7 +112,8 @@ class FirstPass:
         open_ended = np.array([label.open_ended for label in spec.labels])
         margins = scores[: len(open_ended)]
         best = margins[~open_ended].max(axis=0) - margins[open_ended].max(axis=0, initial=0)
-        if not (best > 0).any():
+        sure_ml = np.count_nonzero(best > SURE_MARGIN) * placement.voxel_ml * math.prod(spec.tiling.stride)
+        if sure_ml < SEEN_ML:
             return None
         groups = cc3d.connected_components(np.ascontiguousarray(best > FAINT_MARGIN))
         evidence = np.bincount(groups.ravel(), best.clip(0, 4).ravel())
@@ -122,6 +128,8 @@ class FirstPass:
         organs = tuple(map(_voxels_of, bounding_box(inside | beside), cells))
         *reversal, log_size = np.average(scores[len(spec.labels) :, inside], 1, best[inside].clip(0, 4))
         pose = np.abs(axis_directions(spec.orientation)) @ reversal, math.exp(log_size)
+        if sure_ml < TELLING_ML * pose[1] ** 3:
+            pose = np.zeros(3), 1.0
         return Glance(list(spec.names.values()), margins, cells, organs, *pose)
 
 
