@@ -1,5 +1,7 @@
 """An abdomen that is drawn closely enough to anatomy for the shipped models to recognise its organs."""
 
+from functools import cache
+
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
@@ -34,6 +36,7 @@ LEVELS = {
 }
 
 
+@cache
 def drawn_abdomen(modality="CT"):
     """A scan, and its mask with `ct`'s labels. Places are in RAS millimetres."""
     index = np.indices(GRID.shape, np.float32)
@@ -71,7 +74,7 @@ def drawn_abdomen(modality="CT"):
     liver &= (
         ~ball((62, -46, -42), (42, 42, 66)) & ~ball((2, -32, 0), (40, 44, 900)) & ~ball((30, 12, -22), (42, 36, 40))
     )
-    paint(1, liver & cavity & under_diaphragm)
+    paint(1, liver & cavity & under_diaphragm & ~ball((42, -34, -4), (20, 26, 36)))
     paint(4, ball((-98, -42, 30), (42, 56, 52)) & ~ball((-62, -12, 15), (44, 46, 70)) & cavity & under_diaphragm)
     for label, side, height in (2, 1, -48), (3, -1, -36):
         paint(label, ball((67 * side, -47, height), (27, 27, 53)))
@@ -85,8 +88,8 @@ def drawn_abdomen(modality="CT"):
     paint(8, tube(8, (-2, -8, 135), (-8, -4, 90), (-28, 0, 66)))
     paint(9, tube(11, (-20, -34, 135), (-8, -16, 20), (-9, -8, -135)))
     paint(10, tube(11, (26, 2, 105), (27, -8, 30), (22, -8, -135)))
-    paint(12, tube(3.5, (30, -24, 22), (36, -42, 14), (31, -24, 12), (28, -40, 6)))
-    paint(13, tube(4, (-44, -34, 18), (-32, -16, 14), (-31, -34, 10), (-33, -15, 4)))
+    paint(12, ball((38, -33, 16), (3.5, 15, 14)))
+    paint(13, ball((-32, -19, 8), (4.5, 13, 13)) | tube(3.5, (-32, -14, 10), (-44, -26, 12)))
     for points in ((-112, 10, -10), (-118, -8, -135)), ((102, 25, -95), (20, 75, -85), (-95, 55, -45)):
         paint("bowel", tube(14, *points))
     paint("bowel", tube(9, (46, 30, -22), (46, 12, -70), (-25, 15, -75), (-60, 30, -60), (-55, 35, -115)))

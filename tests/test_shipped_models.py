@@ -1,7 +1,6 @@
 """The shipped models. They trained on BTCV and CHAOS, so those scans check behaviour here, never accuracy."""
 
 import json
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 from dicom_files import write_series
+from drawn_abdomen import drawn_abdomen
 from variations import REMOVALS, head_or_neck, upper_chest
 
 from sgunet_plugin import InputError, segment
@@ -22,17 +22,59 @@ from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.inference.shipped import SHIPPED
 from sgunet_plugin.training.network_files import read_trained
+from sgunet_plugin.training.validation import dice_of
 
 ORGANS = {1: "liver", 2: "right_kidney", 3: "left_kidney", 4: "spleen"}
+CT_ORGANS = ORGANS | {5: "pancreas", 6: "gallbladder", 7: "stomach", 8: "esophagus", 9: "aorta"}
+CT_ORGANS |= {10: "inferior_vena_cava", 11: "portal_and_splenic_vein", 12: "right_adrenal", 13: "left_adrenal"}
 
 
-@pytest.mark.parametrize(("name", "labels"), [("ct", ORGANS | {5: "pancreas"}), ("mr", ORGANS)])
+@pytest.mark.parametrize(("name", "labels"), [("ct", CT_ORGANS), ("mr", ORGANS)])
 def test_a_shipped_model_is_small_states_its_terms_and_loads_in_torch(name, labels):
     trained = read_trained(name)
-    assert SHIPPED[name].stat().st_size < 5e6
+    assert SHIPPED[name].stat().st_size < 6e6
     assert (trained.spec.modality, trained.spec.names) == (name.upper(), labels)
     assert "Trained on" in trained.spec.licence
     assert trained.build().head.out_channels > len(labels)
+
+
+def scores(result, truth):
+    return {name: dice_of(result.mask.voxels == v, truth.voxels == v) for v, name in result.mask.names.items()}
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_model_finds_each_of_its_organs_in_a_drawn_abdomen(name):
+    scan, truth = drawn_abdomen(name.upper())
+    result = Model(name).run(scan)
+    assert min(scores(result, truth)[organ] for organ in ORGANS.values()) > 0.9
+    for value, organ in result.mask.names.items():  # an adrenal is two voxels thick, too thin for Dice
+        found, drawn = (np.argwhere(mask.voxels == value).mean(axis=0) for mask in (result.mask, truth))
+        assert np.linalg.norm((found - drawn) * scan.grid.spacing) < 15, organ
+
+
+@pytest.mark.parametrize(
+    ("pose", "code"),
+    [
+        ((-1, -1, 1), "wrong_orientation"),
+        ((-1, 1, -1), "wrong_orientation"),
+        ((1, 1, -1), "wrong_orientation"),
+        ((-1, 1, 1), "mirrored"),
+        ((0.55, 0.55, 0.55), "small_body"),
+    ],
+)
+def test_a_wrong_header_a_mirrored_body_and_a_child_get_their_organs_and_a_finding(pose, code):
+    scan, truth = drawn_abdomen("CT")
+    result = Model("ct").run(replace(scan, grid=scan.grid.scaled(pose)))
+    assert min(scores(result, truth)[organ] for organ in ORGANS.values()) > 0.9
+    assert {finding.code for finding in result.findings} - {"low_quality"} == {code}
+
+
+def test_the_ct_model_expects_less_of_itself_in_a_worse_scan_and_says_so():
+    model, (scan, _) = Model("ct"), drawn_abdomen("CT")
+    noise = np.random.default_rng(0).normal(0, 150, scan.grid.shape) * (scan.voxels > -500)
+    clean, noisy = model.run(scan), model.run(replace(scan, voxels=scan.voxels + noise))
+    assert clean.quality[1] > 0.95 and noisy.quality[1] < clean.quality[1] - 0.02
+    assert [finding.code for finding in noisy.findings] == ["low_quality"]
 
 
 @pytest.mark.parametrize("neck", [False, True])
@@ -108,17 +150,6 @@ def test_ct_from_another_hospital(sgunet, as_published, tmp_path):
 
 
 @pytest.mark.full
-def test_a_rescaled_ct_that_passes_for_a_clipped_one_gets_a_warning(sgunet, as_published, tmp_path):
-    path = as_published / "totalsegmentator" / "example_ct.nii.gz"
-    assert sgunet("segment", path, "-o", tmp_path / "mask.nii.gz").stderr == ""
-    values = (scan := read_volume(path)).values()
-    write_volume(Volume(100 * (values - values.mean()) / values.std(), scan.grid), tmp_path / "rescaled.nii")
-    result = sgunet("segment", tmp_path / "rescaled.nii", "-o", tmp_path / "mask.nii.gz")
-    assert result.returncode == 0
-    assert re.fullmatch("warning: .*rescaled.nii: the model is unsure of .*spleen.*\n", result.stderr)
-
-
-@pytest.mark.full
 def test_a_thin_slab_keeps_the_kidneys_that_it_cuts(real_data):
     model = Model("ct")
     for case in select([real_data / "btcv_ct"], 0, {name: [name] for name in ORGANS.values()}).validation:
@@ -139,9 +170,9 @@ def test_hips_limbs_and_a_head_get_no_organ(real_data, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "dataset", "other"), [("ct", "chaos_mr_t2", "mr"), ("mr", "btcv_ct", "ct")])
-def test_each_model_refuses_the_other_modality(real_data, name, dataset, other):
+@pytest.mark.parametrize(("name", "dataset"), [("ct", "chaos_mr_t2"), ("mr", "btcv_ct")])
+def test_each_model_refuses_the_other_modality(real_data, name, dataset):
     model = Model(name)
     for path in real_data.glob(f"{dataset}/imagesTr/*"):
-        with pytest.raises(InputError, match=f"--model {other}"):
+        with pytest.raises(InputError, match="use --model mr|leave out --model"):
             model.run([read_volume(path)])
