@@ -402,7 +402,7 @@ def test_monai_loads_the_whole_trained_network(finished):
     assert "Weights inherit the terms" in (finished / "LICENSE").read_text()
 
 
-def test_a_first_pass_trains_travels_in_every_file_and_is_kept_in_fine_tuning(dataset, tmp_path):
+def test_a_first_pass_trains_and_travels_in_every_file(dataset, tmp_path):
     small = {"network_def#widths": [16] * 5, "patch_size": [16, 32, 32], "spacing": [10, 8, 8], "fold": "all"}
     first = train(dataset, tmp_path / "first", **BRIEF | small, preset="first_pass")
     assert "pose" in first["history"][0]["losses"]
@@ -410,9 +410,6 @@ def test_a_first_pass_trains_travels_in_every_file_and_is_kept_in_fine_tuning(da
     content = (tmp_path / "first" / "model.onnx").read_bytes()
     for source in ("model.onnx", "checkpoint.pt", "models/model.pt"):
         assert read_trained(tmp_path / "main" / source).first_pass == content
-    brief = {"epochs": 1, "steps_per_epoch": 1, "fold": "all", "pretrained": str(tmp_path / "main")}
-    assert train(dataset, tmp_path / "fewer", **brief, labels="liver")["first_pass"] == content
-    assert train(dataset, tmp_path / "other", **brief, labels="bladder=liver")["first_pass"] is None
     assert "is not one" in refusal(train, dataset, tmp_path / "wrong", **BRIEF, first_pass=str(tmp_path / "main"))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from drawn_abdomen import drawn_abdomen
 from test_bundle import BRIEF, GRID, LEARNS, SMALL, command, dataset, train  # noqa: F401
 
 from sgunet_plugin.datasets.phantoms import NAMES, make_phantom
@@ -109,3 +110,18 @@ def test_a_run_ends_with_each_organs_dice_and_names_what_it_did_not_learn(datase
     assert [line.split() for line in scores] == [[name, f"{means[str(v)]['dice']:.3f}"] for v, name in NAMES.items()]
     assert "Not learned: " in verdict and "spleen" in verdict and usage.startswith("Segment with")
     assert "Done" not in run.stdout
+
+
+@pytest.mark.parametrize(("organ", "shift", "kept"), [("spleen", 0, True), ("spleen", 60, False), ("cyst", 0, False)])
+def test_fine_tuning_keeps_a_first_pass_only_if_that_finds_the_masks_organs(tmp_path, organ, shift, kept):
+    scan, truth = drawn_abdomen("CT")
+    spleen = np.roll(truth.voxels == 4, shift, axis=1).astype(np.uint8)
+    write_volume(scan, tmp_path / "data/imagesTr/a_0000.nii.gz")
+    write_volume(replace(truth, voxels=spleen), tmp_path / "data/labelsTr/a.nii.gz")
+    description = {"channel_names": {"0": "CT"}, "labels": {"background": 0, organ: 1}}
+    (tmp_path / "data/dataset.json").write_text(json.dumps(description))
+    brief = {"epochs": 1, "steps_per_epoch": 1, "patch_size": [16, 32, 32], "fold": "all", "saae": False}
+    train(tmp_path / "data", tmp_path / "run", **brief, pretrained="ct")
+    model = Model(tmp_path / "run")
+    assert (model.first_pass is not None) == kept
+    assert [label.min_ml for label in model.spec.labels[:1]] == [100 if organ == "cyst" else 0]

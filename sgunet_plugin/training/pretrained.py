@@ -1,15 +1,30 @@
-"""Starting a network from another's weights."""
+"""What a run takes over from a pretrained model: its weights, its labels' rules and its first pass."""
 
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import nn
 
+from sgunet_plugin.datasets.selection import Case, Selection
+from sgunet_plugin.datasets.survey import read_case
 from sgunet_plugin.errors import InputError
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import by
+from sgunet_plugin.inference.first_pass import FirstPass
+from sgunet_plugin.inference.model import open_first_pass
+from sgunet_plugin.inference.preprocessing import windows_of
 from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.nn.registry import build_network
+from sgunet_plugin.threads import default_threads
 from sgunet_plugin.training.network_files import TrainedNetwork
 
+logger = logging.getLogger(__name__)
+
+#: A first pass is kept if its box holds this share of the labelled voxels, in each of so many cases.
+ENCLOSED_SHARE, CHECKED_CASES = 0.99, 12
 #: More than any model has, so that a network built with this many shows which weights are its head.
 MAX_OUTPUTS = 300
 
@@ -33,3 +48,39 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
                 "many channels, and leave out --delta, --convolution and other changes to the network"
             )
     return [spec.labels[row - 1].name for row in rows if row]
+
+
+def inherited_rules(pretrained: ModelSpec, selection: Selection) -> dict[str, dict[str, Any]]:
+    """Limits of size stay only for organs that no mask shows, since the masks may be of other bodies, such as mice."""
+    old = {canonical_name(label.name): label for label in pretrained.labels}
+    shown = {output for case in selection.train for output in case.known}
+    rules = {}
+    for output, name in enumerate(selection.labels.values(), 1):
+        if label := old.get(canonical_name(name)):
+            fields = ("open_ended",) if output in shown else ("open_ended", "min_share", "min_ml", "min_sure")
+            rules[name] = {field: getattr(label, field) for field in fields}
+    return rules
+
+
+def inherited_first_pass(pretrained: TrainedNetwork, spec: ModelSpec, cases: Sequence[Case]) -> bytes | None:
+    """It is kept only for its own organs, and only if it finds them in these scans."""
+    if pretrained.first_pass is None:
+        return None
+    old, new = ({canonical_name(name) for name in one.names.values()} for one in (pretrained.spec, spec))
+    if new <= old and pretrained.spec.modality == spec.modality:
+        first_pass = open_first_pass(pretrained.first_pass, spec, default_threads())
+        if all(_encloses(first_pass, spec, case) for case in cases[:: -(-len(cases) // CHECKED_CASES)]):
+            return pretrained.first_pass
+    logger.info("The pretrained model's first pass does not fit these labels, so the new model looks at whole scans")
+    return None
+
+
+def _encloses(first_pass: FirstPass, spec: ModelSpec, case: Case) -> bool:
+    scans, mask = read_case(case)
+    try:
+        glance = first_pass.look(scans, windows_of(scans, first_pass.spec), default_threads())
+    except InputError:  # it takes only true Hounsfield units, which a model for other values need not
+        return False
+    organs = np.array([False, *(not label.open_ended for label in spec.labels), *[False] * 255])[mask.voxels]
+    inside = organs[glance.focuses(mask.grid, spec)[0].box].sum() if glance else 0
+    return bool(inside >= ENCLOSED_SHARE * organs.sum())

@@ -18,6 +18,7 @@ from sgunet_plugin.datasets.selection import Source
 from sgunet_plugin.datasets.survey import survey
 from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.inference.model import Model
+from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.nn.losses import SegmentationLoss
 from sgunet_plugin.nn.volume_network import VolumeNetwork, score_stride
 from sgunet_plugin.training import setup
@@ -31,6 +32,7 @@ from sgunet_plugin.training.checkpointing import Checkpointer
 from sgunet_plugin.training.loop import ShapeGuidedTrainer
 from sgunet_plugin.training.network_files import TrainedNetwork, origin_of, read_trained
 from sgunet_plugin.training.patch_scores import score_patches
+from sgunet_plugin.training.pretrained import inherited_first_pass
 from sgunet_plugin.training.process import checked_device, training_process
 from sgunet_plugin.training.progress import ProgressLog, log_outcome, plot_history
 from sgunet_plugin.training.run_folder import RunFolder
@@ -88,7 +90,9 @@ class Run:
         self.definition = setup.define_network(settings, self.selection, self.plan, self.pretrained)
         self.network = setup.initial_network(self.definition, self.plan, self.pretrained).to(device)
         setup.describe(self.selection, self.plan, self.network)
-        self.first_pass = setup.first_pass_for(settings, self.plan, self.pretrained)
+        self.first_pass = model_path(settings.first_pass).read_bytes() if settings.first_pass else None
+        if self.pretrained and not self.first_pass:
+            self.first_pass = inherited_first_pass(self.pretrained, self.plan.spec, self.selection.train)
         self._warn_of_gaps(teacher)
         outputs = [*self.selection.labels.values(), *self.selection.auxiliary]
         self.cache = CaseCache(self.plan.spec, outputs, folder.cache, teacher)

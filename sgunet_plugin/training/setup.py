@@ -11,9 +11,7 @@ from torch import nn
 from sgunet_plugin.datasets.selection import Selection, select
 from sgunet_plugin.datasets.survey import Survey
 from sgunet_plugin.errors import InputError
-from sgunet_plugin.imaging.organs import canonical_name
 from sgunet_plugin.imaging.volume import by
-from sgunet_plugin.inference.shipped import model_path
 from sgunet_plugin.inference.spec import ModelSpec
 from sgunet_plugin.nn.backbones import BACKBONES
 from sgunet_plugin.nn.convert import count_parameters
@@ -22,8 +20,9 @@ from sgunet_plugin.nn.registry import build_network
 from sgunet_plugin.training.augmentation.cutting import STRIP_MM
 from sgunet_plugin.training.network_files import TrainedNetwork
 from sgunet_plugin.training.planning import Plan, make_plan
-from sgunet_plugin.training.pretrained import start_from
+from sgunet_plugin.training.pretrained import inherited_rules, start_from
 from sgunet_plugin.training.settings import Settings
+from sgunet_plugin.training.validation import with_rules
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ def plan_run(settings: Settings, selection: Selection, facts: Survey, pretrained
     thinnest = settings.thinnest_slice_mm or (pretrained.spec.thinnest_slice_mm if pretrained else None)
     limits = {"thinnest_slice_mm": thinnest, "thinnest_slab_mm": STRIP_MM[0] if recipe.cutting.strip else None}
     spec = msgspec.structs.replace(plan.spec, channels=channels, pose=recipe.pose, **limits)
-    return replace(plan, spec=spec)
+    return replace(plan, spec=with_rules(spec, inherited_rules(pretrained.spec, selection)) if pretrained else spec)
 
 
 def define_network(
@@ -93,19 +92,6 @@ def initial_network(definition: dict[str, Any], plan: Plan, pretrained: TrainedN
         kept = start_from(pretrained, network, plan.spec)
         logger.info("Outputs kept from the pretrained model: %s", ", ".join(kept) or "none")
     return network
-
-
-def first_pass_for(settings: Settings, plan: Plan, pretrained: TrainedNetwork | None) -> bytes | None:
-    """A pretrained model's is kept only for labels that it is known to enclose."""
-    if settings.first_pass:
-        return model_path(settings.first_pass).read_bytes()
-    if pretrained is None or pretrained.first_pass is None:
-        return None
-    old, new = ({canonical_name(name) for name in spec.names.values()} for spec in (pretrained.spec, plan.spec))
-    if new <= old and pretrained.spec.modality == plan.spec.modality:
-        return pretrained.first_pass
-    logger.info("The pretrained model's first pass is left out, so the new model will look at whole scans")
-    return None
 
 
 def describe(selection: Selection, plan: Plan, network: nn.Module) -> None:

@@ -66,7 +66,7 @@ def choose_rules(model: Model, cases: Sequence[Case]) -> dict[str, dict[str, flo
     for (name, share), scores in dice.items():
         if scores and fmean(scores) > fmean(dice[name, chosen[name]]) + MIN_GAIN:
             chosen[name] = share
-    return {name: {"min_share": share} for name, share in chosen.items()}
+    return {name: {"min_share": share} for name, share in chosen.items() if dice[name, share]}
 
 
 def dice_of(predicted: np.ndarray, true: np.ndarray) -> float:
