@@ -24,7 +24,7 @@ from sgunet_plugin.datasets.raw import unknown_labels
 from sgunet_plugin.errors import InputError, blaming, exit_with_one_line
 from sgunet_plugin.nn.convert import count_parameters, to_ultralight
 from sgunet_plugin.nn.losses import without_unknown
-from sgunet_plugin.startup import keep_freed_memory
+from sgunet_plugin.startup import keep_freed_memory, keep_no_more_memory
 from sgunet_plugin.training.checkpoints import load_safely, save_atomically
 from sgunet_plugin.training.recipes import FAST, PAPER, Recipe
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
@@ -99,7 +99,8 @@ class SGUNetTrainer(nnUNetTrainer):
         self.segmentation_loss = self.loss
         self.loss: Any = self._guided_loss
         network = self.network.module if self.is_ddp else self.network
-        if self.device.type == "cpu" and hasattr(network, "conversion"):
+        self.saves_memory = self.device.type == "cpu" and hasattr(network, "conversion")
+        if self.saves_memory:
             train_by_sample(network)
         self.print_to_log_file("Network:", getattr(network, "conversion", f"{count_parameters(network):,} parameters"))
         self.print_to_log_file(f"Shape autoencoder, for training only: {count_parameters(self.guidance):,} parameters")
@@ -184,6 +185,8 @@ class SGUNetTrainer(nnUNetTrainer):
         return without_unknown(logits.float(), torch.tensor(known, device=logits.device)) if any(unknown) else logits
 
     def _guided_loss(self, output: Any, target: Any) -> Tensor:
+        if self.saves_memory:
+            keep_no_more_memory()  # than the first forward pass took
         output = [*map(self._only_labelled, output)] if self.enable_deep_supervision else self._only_labelled(output)
         loss = self.segmentation_loss(output, target)
         if not self.network.training:  # so that val_loss stays comparable with other trainers'

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 #: Of address space, which costs nothing until it is used.
 HUGE_HEAP_BYTES = 400 << 20
 
@@ -39,12 +39,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining up
         libc.mallopt(M_ARENA_MAX, 1)  # so that one thread can reuse what another freed
         libc.valloc.restype = ctypes.c_void_p
         heap = ctypes.c_void_p(libc.valloc(HUGE_HEAP_BYTES))
         libc.madvise(heap, HUGE_HEAP_BYTES, mmap.MADV_HUGEPAGE)  # far fewer faults, for ONNX Runtime's buffers too
         libc.free(heap)
+
+
+def keep_no_more_memory() -> None:
+    """Kept memory fragments, to over twice what is in use. From now on, large buffers that do not fit are not kept."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, -1)
+        mallopt(M_MMAP_THRESHOLD, 2**20)
+        mallopt(M_MMAP_MAX, 2**16)
 
 
 def import_without(module: str, *optional: str) -> None:
