@@ -85,8 +85,48 @@ def test_labels_that_an_editor_closed_up_get_their_numbers_back_but_a_deliberate
     assert [finding.code for finding in result.findings] == ["mask_renumbered"]
     for before, after in [((1, 2, 3, 4), (1, 3, 2, 4)), ((1, 0, 3, 4), (1, 2, 3, 4)), ((1, 0, 3, 4), (1, 0, 2, 4))]:
         assert np.array_equal(edited(relabelled(*before), relabelled(*after)).mask.voxels, relabelled(*after).voxels)
-    with pytest.raises(InputError, match="renumbered"):
-        edited(MASK, relabelled(1, 0, 2, 3))
+    assert np.array_equal(edited(MASK, relabelled(1, 0, 2, 3)).mask.voxels, relabelled(1, 0, 3, 4).voxels)
+
+
+SIZES = dict(enumerate([1500, 170, 150, 250, 70, 35, 300, 0, 90, 60, 25, 4, 5], 1))  # with no oesophagus in view
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_clear"),
+    [
+        ({6: 0}, True),
+        ({6: 0, 1: 1400, 14: 20}, True),
+        ({2: 150, 3: 170}, True),
+        ({8: 10, 13: 0}, True),
+        ({label: size + 2 for label, size in SIZES.items() if size}, True),
+        ({2: 0, 3: 140}, False),
+        ({label: size + 2 for label, size in SIZES.items() if size} | {6: 0}, False),
+    ],
+)
+def test_thirteen_organs_that_were_edited_and_closed_up_keep_their_numbers_or_are_refused(changes, is_clear):
+    def mask_of(sizes):
+        voxels = np.zeros(MASK.voxels.size, np.uint8)
+        voxels[: sum(sizes.values())] = np.repeat(list(sizes), list(sizes.values()))
+        return replace(MASK, voxels=voxels.reshape(MASK.voxels.shape), names={})
+
+    names, earlier, meant = (
+        dict(zip(SIZES, ORGANS, strict=False)),
+        measure_organs(SCAN, mask_of(SIZES)),
+        mask_of(SIZES | changes),
+    )
+    saved = replace(meant, voxels=np.searchsorted(np.unique(meant.voxels), meant.voxels).astype(np.uint8))
+    if is_clear:
+        assert np.array_equal(edited_result(SCAN, saved, names, earlier=earlier).mask.voxels, meant.voxels)
+    else:
+        with pytest.raises(InputError, match="renumbered"):
+            edited_result(SCAN, saved, names, earlier=earlier)
+
+
+def test_a_result_takes_organs_as_text_and_refuses_unknown_names():
+    result = edited_result(SCAN, MASK)
+    assert [organ.organ for organ in result.chosen("liver,spleen", "tg263").organs] == ["Liver", "Spleen"]
+    with pytest.raises(InputError, match="tg263"):
+        result.chosen(names="TotalSegmentator")
 
 
 def test_a_mask_on_another_grid_is_resampled_with_a_finding():

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
     layers = [with_stored_findings(replace(layer, names={**layer.names, **names})) for layer in mask.layers(scan)]
     with blaming(mask.path):
         result = replace(edited_result(scan or layers[0], layers), scan=scan)
-        result = result.chosen(options.organs.split(",") if options.organs else None, options.names)
+        result = result.chosen(options.organs or None, options.names)
     for finding in write(result).findings:
         print(f"warning: {mask.path}: {finding.sentence}", file=sys.stderr)
     if not result.mask.names:

@@ -56,14 +56,33 @@ def edited_result(
 def _former_numbers(mask: Volume, before: Mapping[int, float]) -> list[int] | None:
     """3D Slicer exports its segments as 1, 2, 3 and so on, so each organ after a missing one takes a lower number.
 
-    That shows in the organs that were not edited, which keep their volumes exactly, or in a number that no organ had.
+    That shows in the organs that were not edited, which keep their volumes exactly, in several that have about the
+    volume of a later organ, or in a number that no organ had.
     """
     now = {label: region.run_ml.sum() for label, region in label_regions(mask.voxels, mask.grid).items()}
-    same = {label: [old for old, ml in before.items() if math.isclose(ml, now[label], rel_tol=1e-6)] for label in now}
-    moves = [olds[0] - label for label, olds in same.items() if olds and label not in olds]
-    fills_a_gap = len(now) == len(before) and not now.keys() <= mask.names.keys()
-    if not (moves or fills_a_gap) or min(moves, default=0) < 0 or max(now) != len(now):
+    if max(now, default=0) != len(now):
         return None
-    if len(now) != len(before):
-        raise InputError("an editor has renumbered its labels and dropped their names; save it with its own numbers")
-    return sorted(before)
+
+    def alike(label: int, tolerance: float) -> list[int]:
+        return sorted(old for old, ml in before.items() if math.isclose(ml, now[label], rel_tol=tolerance))
+
+    same = {label: label if label in olds else olds[0] for label in sorted(now) if (olds := alike(label, 1e-6))}
+    # Organs that changed places, as two kidneys may, did so on purpose.
+    kept = {new: old for new, old in same.items() if all((new < n) == (old < o) for n, o in same.items())}
+    like_later = [new for new in now.keys() - same if new not in alike(new, 0.5) and max([0, *alike(new, 0.2)]) > new]
+    fills_a_gap = len(now) == len(before) and not now.keys() <= mask.names.keys()
+    if not (any(old > new for new, old in kept.items()) or len(like_later) > 1 or fills_a_gap):
+        return None
+    numbers: list[int] = []
+    unused = max([*before, *mask.names]) + 1
+    for new, old in [*kept.items(), (len(now) + 1, unused)]:
+        edited = new - 1 - len(numbers)
+        between = sorted(label for label in before if max(numbers, default=0) < label < old)
+        if edited == len(between):
+            numbers += between
+        elif old == unused and not between:  # added segments come last
+            numbers += range(unused, unused + edited)
+        elif edited:
+            raise InputError("an editor has renumbered its labels and dropped their names, which a .seg.nrrd keeps")
+        numbers.append(old)
+    return None if numbers[:-1] == sorted(now) else numbers[:-1]

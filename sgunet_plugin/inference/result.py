@@ -10,6 +10,7 @@ from sgunet_plugin.imaging.dicom.regular import as_label_map
 from sgunet_plugin.imaging.layers import flattened, only, overlap_findings
 from sgunet_plugin.imaging.organs import labels_of, name_in
 from sgunet_plugin.imaging.volume import FINDINGS_NOTE, MODEL_NOTE, Volume
+from sgunet_plugin.reports.formats import check_name_scheme
 
 if TYPE_CHECKING:
     import nibabel
@@ -70,6 +71,8 @@ class Result:
         """Only these organs, under their own numbers, and with `totalsegmentator`'s or `tg263`'s names for them."""
         if organs is None and names is None:
             return self
+        check_name_scheme(names)
+        organs = organs.split(",") if isinstance(organs, str) else organs
         old = self.mask.names
         new = {label: name_in(names, old[label]) for label in (old if organs is None else labels_of(organs, old))}
         layers = [only(layer, new) for layer in self.layers or [self.mask]]

@@ -16,3 +16,8 @@ def parse_results(text: str) -> tuple[str, ...]:
     if "sr" in chosen and "seg" not in chosen:
         raise InputError("the report refers to the SEG; add seg to --results")
     return tuple(name for name in RESULTS if name in chosen)
+
+
+def check_name_scheme(names: str | None) -> None:
+    if names not in (None, *NAME_SCHEMES):
+        raise InputError(f"the names must be {' or '.join(NAME_SCHEMES)}, not {names!r}")

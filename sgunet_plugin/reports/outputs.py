@@ -14,7 +14,7 @@ from sgunet_plugin.guard import guarded_output
 from sgunet_plugin.imaging.io import volume_suffix, write_volume
 from sgunet_plugin.imaging.organs import labels_of, name_in
 from sgunet_plugin.imaging.volume import Volume
-from sgunet_plugin.reports.formats import FORMATS, NAME_SCHEMES
+from sgunet_plugin.reports.formats import FORMATS, check_name_scheme
 
 if TYPE_CHECKING:
     from sgunet_plugin.inference.result import Result
@@ -62,8 +62,7 @@ class Outputs:
         """Refuse what could not be written, or would replace one of `inputs`."""
         if self.format not in (None, *FORMATS):
             raise InputError(f"the format must be one of {', '.join(FORMATS)}, not {self.format!r}")
-        if self.names not in (None, *NAME_SCHEMES):
-            raise InputError(f"the names must be {' or '.join(NAME_SCHEMES)}, not {self.names!r}")
+        check_name_scheme(self.names)
         if self.organs is not None and not self.organs:
             raise InputError("the list of organs is empty; name some, or leave it out")
         files = [path for path in (self.volumes, self.preview, self.probabilities) if path]
