@@ -123,6 +123,16 @@ def test_names_are_given_for_only_the_labels_that_are_wanted(tmp_path):
     assert np.array_equal(labels_of(dataset, "a"), phantom(0)[1].voxels == 4)
 
 
+def test_labels_do_not_rename_a_folders_only_organ(tmp_path):
+    for seed, (case, file) in enumerate({"organ": "spleen", "map": "segmentation"}.items()):
+        write_volume(phantom(seed)[0], tmp_path / "images" / f"{case}.nii.gz")
+        write_organs(phantom(seed)[1], tmp_path / "masks" / case, {ORGANS.get(file, 1): file})
+    dataset = imported(tmp_path, "--labels", "1:liver")
+    assert dataset.labels == {"liver": 1, "spleen": 2}
+    assert np.array_equal(labels_of(dataset, "organ"), 2 * (phantom(0)[1].voxels == 4))
+    assert np.array_equal(labels_of(dataset, "map"), phantom(1)[1].voxels == 1)
+
+
 def test_a_cohorts_corrected_masks_work_as_they_are(tmp_path, phantom_model):
     images, masks = tmp_path / "images", tmp_path / "masks"
     for seed, name in enumerate(["site/untouched", "snap", "slicer"]):

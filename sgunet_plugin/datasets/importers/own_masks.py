@@ -13,7 +13,7 @@ from sgunet_plugin.findings import Code
 from sgunet_plugin.imaging.io import list_volumes, volume_stem
 from sgunet_plugin.imaging.layers import Structure, flattened, layered, only, structures_in
 from sgunet_plugin.imaging.masks import check_is_mask, open_mask
-from sgunet_plugin.imaging.organs import canonical_name
+from sgunet_plugin.imaging.organs import TISSUE, canonical_name, coding
 from sgunet_plugin.imaging.volume import Volume
 from sgunet_plugin.inference.edited import PLACEHOLDER
 
@@ -31,10 +31,10 @@ def read_organs(path: Path, scan: Volume, names: Mapping[int, str], organs: Coll
     files = list_volumes(path) if path.is_dir() else []
     if len(files) > 1:
         return _from_organ_files(files, scan, organs)
-    layers = _layers(path, scan)
+    layers = _layers(files[0] if files else path, scan)
     if not all(map(PLACEHOLDER.fullmatch, layers[0].names.values())):
         names = layers[0].names
-    elif files and not names:
+    elif files and (not names or _is_one_organ(files[0], layers)):
         return _from_organ_files(files, scan, organs)
     with blaming(path):
         return as_organs([replace(layer, names=names) for layer in layers], organs)
@@ -50,6 +50,11 @@ def as_organs(layers: Sequence[Volume], organs: Collection[str] = ()) -> Volume:
             raise InputError(f"its label {label} has no name; name it, or import with --labels 1:liver,2:spleen")
     kept = {label: name for label, name in kept.items() if not PLACEHOLDER.fullmatch(name)}
     return _flat([one for one in structures if one.label in kept], kept, layers[0], organs)
+
+
+def _is_one_organ(file: Path, layers: Sequence[Volume]) -> bool:
+    """Such as `spleen.nii.gz`, whose 1 is not the 1 of other cases' label maps."""
+    return coding(volume_stem(file)).category != TISSUE and len(list(structures_in(layers))) <= 1
 
 
 def _is_needed(name: str, organs: Collection[str]) -> bool:
