@@ -46,10 +46,12 @@ def scores(result, truth):
 def test_a_shipped_model_finds_each_of_its_organs_in_a_drawn_abdomen(name):
     scan, truth = drawn_abdomen(name.upper())
     result = Model(name).run(scan)
-    assert min(scores(result, truth)[organ] for organ in ORGANS.values()) > 0.9
-    for value, organ in result.mask.names.items():  # an adrenal is two voxels thick, too thin for Dice
-        found, drawn = (np.argwhere(mask.voxels == value).mean(axis=0) for mask in (result.mask, truth))
-        assert np.linalg.norm((found - drawn) * scan.grid.spacing) < 15, organ
+    for value, (organ, dice) in enumerate(scores(result, truth).items(), 1):
+        if "adrenal" in organ:  # two voxels thick, which is too thin for Dice
+            found, drawn = (np.argwhere(mask.voxels == value).mean(axis=0) for mask in (result.mask, truth))
+            assert np.linalg.norm((found - drawn) * scan.grid.spacing) < 15, organ
+        else:
+            assert dice > (0.9 if value in ORGANS else 0.6), organ
 
 
 @pytest.mark.parametrize(
