@@ -27,7 +27,7 @@ def plain(phantom_model):
     return Model(phantom_model).segmenter
 
 
-def with_first_pass(segmenter, reversal=(-5, -5, -5), size=1.0, organs_hu=(80, 220)):
+def with_first_pass(segmenter, reversal=(-5, -5, -5), organs_hu=(80, 220)):
     spec = msgspec.structs.replace(
         segmenter.spec,
         labels=(Label(1, "organs"),),
@@ -42,7 +42,8 @@ def with_first_pass(segmenter, reversal=(-5, -5, -5), size=1.0, organs_hu=(80, 2
 
         hounsfield = tile[0, 0] * (high - low) + low
         organs = binary_opening((hounsfield > organs_hu[0]) & (hounsfield < organs_hu[1]), np.ones((2, 2, 2)))
-        constant = [np.full(organs.shape, value) for value in (*reversal, np.log(size))]
+        width = np.count_nonzero((hounsfield > -50).any(axis=(0, 1))) * 8 / 252  # of the phantom's muscle
+        constant = [np.full(organs.shape, value) for value in (*reversal, np.log(width))]
         return np.stack([0 * hounsfield, 10 * organs - 5, *constant], dtype=np.float32)[None]
 
     return replace(segmenter, first_pass=FirstPass(spec, logits))
@@ -81,16 +82,16 @@ def test_a_part_of_a_grid_keeps_each_voxel_in_its_place(index):
 
 
 @pytest.mark.parametrize(
-    ("pose", "reversal", "size", "code"),
+    ("pose", "reversal", "code"),
     [
-        ((-1, 1, 1), (-5, -5, 5), 1, Code.MIRRORED),
-        ((-1, -1, 1), (-5, 5, 5), 1, Code.WRONG_ORIENTATION),
-        ((0.5, 0.5, 0.5), (-5, -5, -5), 0.5, Code.SMALL_BODY),
+        ((-1, 1, 1), (-5, -5, 5), Code.MIRRORED),
+        ((-1, -1, 1), (-5, 5, 5), Code.WRONG_ORIENTATION),
+        ((0.5, 0.5, 0.5), (-5, -5, -5), Code.SMALL_BODY),
     ],
 )
-def test_a_body_that_lies_otherwise_gets_its_organs_and_a_finding(plain, pose, reversal, size, code):
+def test_a_body_that_lies_otherwise_gets_its_organs_and_a_finding(plain, pose, reversal, code):
     scan = replace(SCAN, grid=SCAN.grid.scaled(pose))
-    result = with_first_pass(plain, reversal, size).run([scan])
+    result = with_first_pass(plain, reversal).run([scan])
     assert worst_dice(result.mask) > 0.75 > worst_dice(plain.run([scan]).mask)
     assert [finding.code for finding in result.findings] == [code]
 

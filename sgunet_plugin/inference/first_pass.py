@@ -32,8 +32,8 @@ OPEN_ENDED_BORDER_MM = (60, 30)
 SHORTEST_BOXED_MM = 120
 #: The scan is read at steps of up to this share of the first pass's spacing.
 THINNED_SHARE = 0.65
-#: Adults are not rescaled.
-LARGEST_CHILD, SMALLEST_CHILD = 0.78, 0.35
+#: Sizes, as shares of a usual adult's. Only a child is rescaled.
+SMALLEST_ADULT, LARGEST_CHILD, SMALLEST_CHILD = 0.86, 0.78, 0.35
 _LIES = {
     "L": (Code.MIRRORED, "mirrored: either it has situs inversus, or the header swaps left and right"),
     "S": (Code.WRONG_ORIENTATION, "upside down, as if its slices were in reverse order"),
@@ -57,9 +57,9 @@ class Glance:
     size: float
 
     def focuses(self, grid: Grid, spec: ModelSpec) -> list[Focus]:
-        """The scan as its header has it and, if it looks otherwise, as it looks."""
+        """At an adult's size, the scan as its header has it and, if it seems to lie otherwise, as it seems."""
         size = max(self.size, SMALLEST_CHILD) if self.size < LARGEST_CHILD else 1.0
-        poses = dict.fromkeys([(1.0, 1.0, 1.0), tuple(np.where(self.reversal > 0, -1, 1) / size)])
+        poses = dict.fromkeys([(1 / size,) * 3, tuple(np.where(self.reversal > 0, -1, 1) / size)])
         return [Focus(self._box(grid, np.array(pose), spec), pose) for pose in poses]
 
     def weights(self, places: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -104,7 +104,13 @@ class FirstPass:
 
     def look(self, scans: Sequence[Volume], windows: Sequence[Window], threads: int) -> Glance | None:
         """None if the scan shows none of the organs."""
-        spec, grid = self.spec, scans[0].grid
+        glance = self._look(scans, windows, threads, 1.0)
+        if glance and glance.size < SMALLEST_ADULT:  # the network overrates a small body, and sees it better enlarged
+            return self._look(scans, windows, threads, max(glance.size, SMALLEST_CHILD)) or glance
+        return glance
+
+    def _look(self, scans: Sequence[Volume], windows: Sequence[Window], threads: int, size: float) -> Glance | None:
+        spec, grid = self.spec, scans[0].grid.scaled((1 / size,) * 3)
         index = _thinning(grid, spec)
         placement = Placement(grid.part(index), spec.orientation, spec.spacing)
         images = [windowed(scan.part(index), w, placement, threads) for scan, w in zip(scans, windows, strict=True)]
@@ -127,8 +133,8 @@ class FirstPass:
         beside = inside.any(axis=tuple({0, 1, 2} - {along}), keepdims=True) & (best > 0)
         organs = tuple(map(_voxels_of, bounding_box(inside | beside), cells))
         *reversal, log_size = np.average(scores[len(spec.labels) :, inside], 1, best[inside].clip(0, 4))
-        pose = np.abs(axis_directions(spec.orientation)) @ reversal, math.exp(log_size)
-        if sure_ml < TELLING_ML * pose[1] ** 3:
+        pose = np.abs(axis_directions(spec.orientation)) @ reversal, size * math.exp(log_size)
+        if sure_ml < TELLING_ML * math.exp(log_size) ** 3:
             pose = np.zeros(3), 1.0
         return Glance(list(spec.names.values()), margins, cells, organs, *pose)
 
