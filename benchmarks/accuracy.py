@@ -46,7 +46,8 @@ POSES = {
 }
 PARTS_OF_SCANS = ("20 slices", "chest")
 SLIVER_ML = 2
-TOTALSEGMENTATOR_LABELS = {1: 5, 2: 2, 3: 3, 4: 1, 5: 7, 6: 4, 7: 6, 12: 8, 13: 9}
+TOTALSEGMENTATOR_LABELS = {"spleen": 1, "right_kidney": 2, "left_kidney": 3, "gallbladder": 4, "liver": 5}
+TOTALSEGMENTATOR_LABELS |= {"stomach": 6, "pancreas": 7, "right_adrenal": 8, "left_adrenal": 9}
 
 
 def row(*cells: object) -> None:
@@ -175,11 +176,12 @@ def report_outside(model: Model, data: Path) -> None:
             scan, truth = (data / "outside_mr" / f"example_{name}.nii.gz" for name in ("mr_sm", "seg_mr"))
             scans = [("example_mr_sm", read_volume(scan), read_mask(truth), TOTALSEGMENTATOR_LABELS)]
     for name, scan, truth, labels in scans:
-        scores = score_case(model.run([scan]).mask, truth, {v: labels[v] for v in model.spec.names if v in labels})
+        pairs = {value: labels[organ] for value, organ in model.spec.names.items() if organ in labels}
+        scores = score_case(model.run([scan]).mask, truth, pairs)
         row(name, *(d if (d := scores.get(v, {}).get("dice")) is not None else "" for v in model.spec.names))
 
 
-def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[int, int]]]:
+def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[str, int]]]:
     folder = published / "totalsegmentator"
     small = read_volume(folder / "example_ct_sm.nii.gz")
     yield "example_ct_sm", small, read_mask(folder / "example_seg.nii.gz"), TOTALSEGMENTATOR_LABELS
@@ -193,7 +195,7 @@ def outside_scans(published: Path) -> Iterator[tuple[str, Volume, Volume, dict[i
         "CHAOS CT 3",
         scan,
         Volume(liver[:: -1 if scan.grid.affine[2, 0] > 0 else 1].astype(np.uint8), scan.grid),
-        {1: 1},
+        {"liver": 1},
     )
 
 

@@ -17,6 +17,7 @@ from sgunet_plugin.imaging.io import read_volume, write_volume
 from sgunet_plugin.inference.model import Model
 from sgunet_plugin.nn.losses import SegmentationLoss, without_unknown
 from sgunet_plugin.training.case_cache import CaseCache
+from sgunet_plugin.training.network_files import read_trained
 from sgunet_plugin.training.shape_guidance import ShapeGuidance
 from sgunet_plugin.training.validation import dice_of
 
@@ -100,6 +101,8 @@ def test_masks_of_one_new_organ_add_it_to_a_model_which_keeps_the_others(dataset
     model, (scan, truth) = Model(tmp_path / "new"), make_phantom(60, GRID)
     assert model.spec.names == {1: NAMES[1], 2: NAMES[2], 4: NAMES[4], 5: NAMES[3]}
     mask = model.run(scan).mask.voxels
+    before, after = (read_trained(tmp_path / name).weights for name in ("old", "new"))
+    assert all(torch.equal(weight, after[name]) for name, weight in before.items() if name.startswith("encoder"))
     assert min(dice_of(mask == new, truth.voxels == old) for new, old in {1: 1, 2: 2, 4: 4, 5: 3}.items()) > 0.75
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -17,14 +18,18 @@ from sgunet_plugin.inference.first_pass import FirstPass
 from sgunet_plugin.inference.model import open_first_pass
 from sgunet_plugin.inference.preprocessing import windows_of
 from sgunet_plugin.inference.spec import ModelSpec
+from sgunet_plugin.nn.networks import FastSGUNet
 from sgunet_plugin.nn.registry import build_network
 from sgunet_plugin.threads import default_threads
 from sgunet_plugin.training.network_files import TrainedNetwork
+from sgunet_plugin.training.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 #: A first pass is kept if its box holds this share of the labelled voxels, in each of so many cases.
 ENCLOSED_SHARE, CHECKED_CASES = 0.99, 12
+#: Of the usual learning rate, in a run that must not forget.
+GENTLE_SHARE = 0.1
 #: More than any model has, so that a network built with this many shows which weights are its head.
 MAX_OUTPUTS = 300
 
@@ -50,11 +55,28 @@ def start_from(pretrained: TrainedNetwork, network: nn.Module, spec: ModelSpec) 
     return [spec.labels[row - 1].name for row in rows if row]
 
 
+def _shown(selection: Selection) -> set[int]:
+    return {output for case in selection.train for output in case.known}
+
+
+def remembering(settings: Settings, network: nn.Module, selection: Selection) -> Settings:
+    """If no mask shows some of the model's organs, a few scans would overwrite what it knows of them.
+
+    So its encoder and its normalisation are held still, and the rest learns slowly, unless a learning rate is given.
+    """
+    if _shown(selection) >= set(range(1, len(selection.labels) + 1)) or settings.learning_rate:
+        return settings
+    for part in (network.stem, network.encoder) if isinstance(network, FastSGUNet) else ():
+        part.requires_grad_(False)
+    frozen_norms = 1 if settings.frozen_norms is None else settings.frozen_norms
+    rate = settings.recipe.learning_rate * GENTLE_SHARE
+    return msgspec.structs.replace(settings, learning_rate=rate, frozen_norms=frozen_norms)
+
+
 def inherited_rules(pretrained: ModelSpec, selection: Selection) -> dict[str, dict[str, Any]]:
     """Limits of size stay only for organs that no mask shows, since the masks may be of other bodies, such as mice."""
     old = {canonical_name(label.name): label for label in pretrained.labels}
-    shown = {output for case in selection.train for output in case.known}
-    rules = {}
+    shown, rules = _shown(selection), {}
     for output, name in enumerate(selection.labels.values(), 1):
         if label := old.get(canonical_name(name)):
             fields = ("open_ended",) if output in shown else ("open_ended", "min_share", "min_ml", "min_sure")

@@ -32,7 +32,7 @@ from sgunet_plugin.training.checkpointing import Checkpointer
 from sgunet_plugin.training.loop import ShapeGuidedTrainer
 from sgunet_plugin.training.network_files import TrainedNetwork, origin_of, read_trained
 from sgunet_plugin.training.patch_scores import score_patches
-from sgunet_plugin.training.pretrained import inherited_first_pass
+from sgunet_plugin.training.pretrained import inherited_first_pass, remembering
 from sgunet_plugin.training.process import checked_device, training_process
 from sgunet_plugin.training.progress import ProgressLog, log_outcome, plot_history
 from sgunet_plugin.training.run_folder import RunFolder
@@ -97,9 +97,10 @@ class Run:
         outputs = [*self.selection.labels.values(), *self.selection.auxiliary]
         self.cache = CaseCache(self.plan.spec, outputs, folder.cache, teacher)
         self.checkpointer = Checkpointer(folder.checkpoint, settings, self.facts, self.network, self.trained)
+        schedule = remembering(settings, self.network, self.selection) if self.pretrained else settings
         wrapped: nn.Module = VolumeNetwork(self.network, self.plan.spatial_dims)
         self.trainer = ShapeGuidedTrainer(
-            settings,
+            schedule,
             self._batches(),
             nn.parallel.DistributedDataParallel(wrapped) if dist.is_initialized() else wrapped,
             self._shape_guidance().to(device) if settings.saae else None,
