@@ -96,7 +96,7 @@ def test_a_run_goes_on_from_its_own_model_at_a_constant_rate_with_new_patches(da
 
 def test_masks_of_one_new_organ_add_it_to_a_model_which_keeps_the_others(dataset, tmp_path):  # noqa: F811
     train(only(dataset, tmp_path / "three", [1, 2, 4]), tmp_path / "old", **LEARNS)
-    lesson = {"pretrained": str(tmp_path / "old"), "batch_size": 2, "epochs": 4, "steps_per_epoch": 20}
+    lesson = {"pretrained": str(tmp_path / "old"), "batch_size": 2, "epochs": 10, "steps_per_epoch": 20}
     train(only(dataset, tmp_path / "one", [3]), tmp_path / "new", **lesson)
     model, (scan, truth) = Model(tmp_path / "new"), make_phantom(60, GRID)
     assert model.spec.names == {1: NAMES[1], 2: NAMES[2], 4: NAMES[4], 5: NAMES[3]}
