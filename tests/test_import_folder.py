@@ -80,7 +80,7 @@ def test_a_patients_scans_stay_in_one_fold(tmp_path):
         write_volume(phantom(seed)[1], tmp_path / "masks" / f"{name}.nrrd")
     for seed, name in [(4, "scan"), (4, "copy"), (5, "2019"), (6, "2021")]:
         add_case(tmp_path, name, seed)
-    (tmp_path / "patients.csv").write_text("\ufeffcase,patient\n2019,x\n2021,x\n")
+    (tmp_path / "patients.csv").write_text("\ufeffOur study\nCase;Patient\n2019;x\n;\n2021; X\n")
     folds = sorted(split.val for split in imported(tmp_path).splits)
     assert folds == [["2019", "2021"], ["after", "before"], ["copy", "scan"], ["other"], ["third"]]
 

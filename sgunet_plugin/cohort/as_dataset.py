@@ -14,11 +14,12 @@ from scipy.cluster.hierarchy import DisjointSet
 from sgunet_plugin.cohort.entries import Entry, list_entries
 from sgunet_plugin.cohort.masks import edits_among, on_disk, read_edited
 from sgunet_plugin.cohort.receipts import PICTURE_FOLDER, Case, Receipts
+from sgunet_plugin.cohort.sheets import sheet
 from sgunet_plugin.datasets.importers.own_masks import as_content, as_organs, read_organs
 from sgunet_plugin.datasets.importers.published import Content, Published
 from sgunet_plugin.datasets.selection import DEFAULT_FOLDS, MAX_CLASSES
 from sgunet_plugin.datasets.survey import content_digest
-from sgunet_plugin.errors import InputError, one_line
+from sgunet_plugin.errors import InputError, blaming, one_line
 from sgunet_plugin.guard import SET_ASIDE_FOLDER
 from sgunet_plugin.imaging.io import list_volumes, volume_stem, volume_suffix
 from sgunet_plugin.imaging.masks import open_mask
@@ -164,11 +165,11 @@ def _patients(facts: Mapping[str, Facts], table: Path) -> dict[str, str]:
 
 
 def _listed_patients(table: Path, cases: Collection[str]) -> dict[str, str]:
-    try:
-        with table.open(encoding="utf-8-sig", newline="") as file:
-            listed = {row["case"].strip(): row["patient"].strip() for row in csv.DictReader(file, restval="")}
-    except (KeyError, UnicodeDecodeError, csv.Error):
-        raise InputError(f"{table}: it lacks the columns case and patient; save it as a UTF-8 CSV with those") from None
-    for name in sorted(listed.keys() - set(cases)):
-        raise InputError(f"{table}: it lists {name!r}, which is no mask's name; correct the name")
+    listed: dict[str, str] = {}
+    with blaming(table), sheet(table, "case", "patient") as rows:
+        for name, patient in ((row.get("case", ""), row.get("patient", "")) for row in rows if any(row.values())):
+            if name not in cases:
+                raise csv.Error(f"{name!r} is no mask's name")
+            if listed.setdefault(name, patient.casefold()) != patient.casefold():
+                raise csv.Error(f"case {name} has two patients")
     return listed

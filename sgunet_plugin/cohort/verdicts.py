@@ -1,11 +1,11 @@
 """Reading the verdicts that the page saves, which a person may since have edited in a spreadsheet."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from sgunet_plugin.cohort.sheets import sheet
 from sgunet_plugin.errors import InputError, blaming
 
 VERDICTS = {"accept": "accepted", "accepted": "accepted", "reject": "rejected", "rejected": "rejected"}
@@ -39,22 +39,10 @@ def read_verdicts(
 
 
 def _read(file: Path) -> Iterator[tuple[int, str, str]]:
-    """What we read is ASCII, so the other columns may be in any encoding that includes it."""
-    text = file.read_text("utf-8-sig", "replace")
-    header = re.search(r"(?im)^.*(case[ _]?number.*verdict|verdict.*case[ _]?number).*$", text)
-    if not header:
-        raise InputError(
-            "no row names the columns case_number and verdict; save it again from the page, or as CSV UTF-8"
-        )
-    rows = csv.reader(io.StringIO(text[header.start() :]), delimiter=max(",;\t", key=header[0].count), strict=True)
-    above, seen = text.count("\n", 0, header.start()), dict[tuple[str, str], str]()
-    try:
-        columns = [re.sub("[^a-z]", "", name.lower()) for name in next(rows)]
-        if [columns.count("casenumber"), columns.count("verdict")] != [1, 1]:
-            raise csv.Error("it must name the columns case_number and verdict once each")
-        for row in rows:
-            cells = dict(zip(columns, (cell.strip().lower() for cell in row), strict=False))
-            number, word, mask_id = (cells.get(name, "") for name in ("casenumber", "verdict", "maskid"))
+    seen = dict[tuple[str, str], str]()
+    with sheet(file, "case_number", "verdict") as rows:
+        for cells in rows:
+            number, word, mask_id = (cells.get(name, "").lower() for name in ("casenumber", "verdict", "maskid"))
             if word in ("", "verdict"):
                 continue
             if word not in VERDICTS:
@@ -64,5 +52,3 @@ def _read(file: Path) -> Iterator[tuple[int, str, str]]:
             if seen.setdefault((match[1], mask_id), VERDICTS[word]) != VERDICTS[word]:
                 raise csv.Error(f"case {match[1]} is both accepted and rejected")
             yield int(match[1]), mask_id, VERDICTS[word]
-    except csv.Error as error:
-        raise InputError(f"line {above + rows.line_num}: {error}; correct that line") from None
