@@ -37,7 +37,7 @@ set -e
 brief() {
     local words=() skip=
     for word; do
-        case $skip$word in 1*) skip= ;; --minutes | --epochs) skip=1 ;; *) words+=("$word") ;; esac
+        case $skip$word in +*) skip= ;; --minutes | --epochs) skip=+ ;; *) words+=("$word") ;; esac
     done
     "${words[@]}" --epochs 1 --steps_per_epoch 2 --batch_size 2 --patch_size 16,32,32 --workers 0 --device cpu
 }
