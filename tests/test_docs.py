@@ -29,7 +29,7 @@ QUICK = {"docs/segmenting.md", "docs/evaluating.md"}
 GRID = phantom_grid((16, 30, 36), (10, 8, 8.8))
 #: Commands that install, or never end, or need a cluster or Docker. Tests of their own stand in.
 ELSEWHERE = re.compile(
-    r"pip install|-m venv|activate$|^make |^ln -s|monailabel|^sbatch|--scheduler|build/app|^sgunet serve"
+    r"pip install|-m venv|activate$|^make |^cp |monailabel|^sbatch|--scheduler|build/app|^sgunet serve"
 )
 #: Trainings are cut to two small steps, and benchmarks stop once they have read their options.
 SHELL = r"""

@@ -11,6 +11,8 @@ from sgunet_plugin.inference.postprocessing import SURE_MARGIN
 from sgunet_plugin.inference.scores import Scores
 from sgunet_plugin.inference.spec import Label, ModelSpec
 
+TIP_ML = 5
+
 
 def findings_about(
     scores: Scores, placement: Placement, spec: ModelSpec, quality: Mapping[int, float]
@@ -36,9 +38,8 @@ def unsure_labels(
     for margin, label in zip(margins, labels, strict=True):
         is_low = label.quality is not None and quality.get(label.value, 1) < label.quality.lowest
         found = np.count_nonzero(margin > 0) if label.min_sure or is_low else 0
-        if found * voxel_ml > label.min_ml and (
-            is_low or np.count_nonzero(margin > SURE_MARGIN) < label.min_sure * found
-        ):
+        is_unsure = found * voxel_ml > label.min_ml and np.count_nonzero(margin > SURE_MARGIN) < label.min_sure * found
+        if is_unsure or (is_low and found * voxel_ml > min(label.min_ml, TIP_ML)):
             yield label.name
 
 
