@@ -121,7 +121,7 @@ def phase(data: Path, model: Model) -> Iterator[str]:
     )
 
 
-def time(data: Path, model: Model, runs: int = 7) -> Iterator[str]:
+def time(data: Path, model: Model, runs: int = 11) -> Iterator[str]:
     yield f"Measuring adds this to `sgunet segment`, in the median of {runs} runs on {model.threads} cores.\n"
     yield "| Slices | Seconds | With `--volumes` | Added |\n|---|---|---|---|"
     with tempfile.TemporaryDirectory() as folder:
